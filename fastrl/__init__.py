@@ -1,0 +1,37 @@
+"""Vectorized reinforcement learning, built for time to score.
+
+Importing the package registers the built-in envs with Gymnasium. torch and numba load on first use.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+import gymnasium
+
+from fastrl.errors import RunError, UsageError
+
+if TYPE_CHECKING:
+    from fastrl.runs.policy import Policy, load
+    from fastrl.runs.start import Run, resume, train
+
+__version__ = "0.1.0"
+__all__ = ["Policy", "Run", "RunError", "UsageError", "load", "resume", "train"]
+
+_HOMES = {"Policy": "policy", "load": "policy", "Run": "start", "resume": "start", "train": "start"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"fastrl.runs.{_HOMES[name]}"), name)
+    if name in ("noise", "replay"):
+        return importlib.import_module(f"fastrl.{name}")
+    raise AttributeError(f"module 'fastrl' has no attribute {name!r}")
+
+
+for _name in ("Fruit-v0", "DeepSea-v0", "CartPole-v1", "Pendulum-v1"):
+    gymnasium.register(
+        f"fastrl/{_name}",
+        entry_point="fastrl.envs.registered:SingleEnv",
+        vector_entry_point="fastrl.envs.registered:VectorEnv",
+        kwargs={"name": _name},
+    )

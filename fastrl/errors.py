@@ -1,0 +1,19 @@
+"""The two kinds of failure that fastrl explains in one message."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UsageError(ValueError):
+    """A request that cannot be met as it stands. The command line exits with status 2."""
+
+
+class RunError(RuntimeError):
+    """A run that had to stop, such as on a NaN from its env. The command line exits with status 1."""
+
+
+def suggest(name: str, known: Iterable[str], count: int = 3) -> str:
+    """A sentence that offers the known names nearest to a wrong one, or nothing if none is near."""
+    folded = {candidate.lower(): candidate for candidate in known}
+    near = difflib.get_close_matches(name.lower(), folded, n=count)
+    return f" Did you mean {' or '.join(folded[match] for match in near)}?" if near else ""

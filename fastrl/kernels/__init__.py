@@ -1,0 +1,90 @@
+"""How numba kernels are compiled, chosen and spread over threads.
+
+A kernel replaces one step of an algorithm on the CPU. The same step written in torch serves every other device, and
+is the twin that the kernel is tested against.
+"""
+
+import contextlib
+import functools
+import os
+import zlib
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numba
+import torch
+from numba.core.caching import FunctionCache
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# numba checks cached code against the kernel's own file alone. These files hold helpers that others compile in.
+_PACKAGE = Path(__file__).parent.parent
+_HELPERS = [*sorted(_PACKAGE.glob("kernels/*.py")), _PACKAGE / "noise.py", _PACKAGE / "envs/tasks.py"]
+_HELPERS_DIGEST = zlib.crc32(b"".join(path.read_bytes() for path in _HELPERS))
+
+_enabled = True
+
+
+class _Cache(FunctionCache):
+    def _index_key(self, sig: Any, codegen: Any) -> tuple:
+        return (*super()._index_key(sig, codegen), _HELPERS_DIGEST)
+
+
+def _compile(function: F, fastmath: set[str] | bool) -> F:
+    compiled = numba.njit(function, nogil=True, error_model="numpy", fastmath=fastmath)
+    with contextlib.suppress(RuntimeError):  # no folder is writable, so every process compiles afresh
+        compiled._cache = _Cache(function)
+    return compiled
+
+
+def kernel(function: F) -> F:
+    """Compiles a function on first use, with IEEE arithmetic, free of the GIL and cached on disk."""
+    return _compile(function, fastmath=False)
+
+
+def fast_kernel(function: F) -> F:
+    """A kernel whose sums may be reordered and fused, so that reductions vectorize. NaN still propagates."""
+    return _compile(function, fastmath={"reassoc", "contract", "nsz", "arcp"})
+
+
+def inline(function: F) -> F:
+    """A helper that is compiled into its callers."""
+    return numba.njit(function, inline="always", error_model="numpy")
+
+
+def serve(device: torch.device) -> bool:
+    """Whether something built now for `device` should use kernels."""
+    return _enabled and device.type == "cpu"
+
+
+@contextlib.contextmanager
+def disabled() -> Iterator[None]:
+    """What is built inside runs the torch path on the CPU too, as it would on a GPU."""
+    global _enabled
+    before, _enabled = _enabled, False
+    try:
+        yield
+    finally:
+        _enabled = before
+
+
+@functools.cache
+def _workers(pid: int) -> ThreadPoolExecutor:
+    """One pool for each process: threads do not survive a fork."""
+    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="fastrl")
+
+
+def parallel(work: Callable[[int], Any], parts: int) -> None:
+    """Runs `work(0)` to `work(parts - 1)` at once, the first on this thread.
+
+    numba's own `parallel=True` is avoided: it loads a second OpenMP, resets torch's thread count and breaks forks.
+    """
+    others = [_workers(os.getpid()).submit(work, part) for part in range(1, parts)]
+    try:
+        work(0)
+    finally:
+        wait(others)
+    for other in others:
+        other.result()

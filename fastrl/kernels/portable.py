@@ -1,0 +1,54 @@
+"""Functions that take whole tensors in Python and single numbers inside a kernel.
+
+Code built from these and from arithmetic operators is written once and serves both paths.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numba.extending import overload, register_jitable
+
+portable = register_jitable  # marks such a function; Python still sees the function itself
+
+
+def _pair(on_tensors: Callable[..., Any], on_numbers: Callable[..., Any]) -> Callable[..., Any]:
+    def function(*args: Any) -> Any:
+        return on_tensors(*args)
+
+    overload(function, strict=False)(lambda *args: on_numbers)
+    return function
+
+
+where = _pair(torch.where, lambda condition, yes, no: yes if condition else no)
+clip = _pair(torch.clamp, lambda x, low, high: min(max(x, low), high))
+floor = _pair(torch.floor, lambda x: np.floor(x))
+sin = _pair(torch.sin, lambda x: math.sin(x))
+cos = _pair(torch.cos, lambda x: math.cos(x))
+real = _pair(torch.Tensor.double, lambda x: np.float64(x))
+whole = _pair(torch.Tensor.long, lambda x: np.int64(x))
+
+# SplitMix64's constants, as the signed integers that torch has.
+_GOLDEN, _MIX_1, _MIX_2 = (c - 2**64 for c in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
+
+
+@portable
+def mix(x: Any) -> Any:
+    """Scrambles an int64 one to one. The masks make the signed shifts logical."""
+    x = (x ^ ((x >> 30) & 0x3FFFFFFFF)) * _MIX_1
+    x = (x ^ ((x >> 27) & 0x1FFFFFFFFF)) * _MIX_2
+    return x ^ ((x >> 31) & 0x1FFFFFFFF)
+
+
+@portable
+def random_bits(stream: Any, counter: Any) -> Any:
+    """64 random bits that depend on `(stream, counter)` alone. A stream is a mixed key, or other random bits."""
+    return mix(stream ^ (((stream & 0) + counter + 1) * _GOLDEN))
+
+
+@portable
+def random_uniform(stream: Any, counter: Any) -> Any:
+    """A float64 in [0, 1)."""
+    return real(random_bits(stream, counter) & 0x1FFFFFFFFFFFFF) * 2.0**-53

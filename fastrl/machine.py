@@ -1,0 +1,77 @@
+"""What this machine offers a run: CPUs, memory, devices and precisions."""
+
+import contextlib
+import os
+import platform
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+
+import psutil
+import torch
+
+import fastrl
+from fastrl.errors import UsageError
+
+
+def usable_cpus() -> int:
+    """The CPUs that this process may use, given its affinity and its container's quota."""
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quota = _cgroup("cpu.max")
+    return max(1, min(cpus, quota[0] // quota[1])) if quota else cpus
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    return min([psutil.virtual_memory().available, *_cgroup("memory.max")])
+
+
+def _cgroup(name: str) -> list[int]:
+    """The numbers of a cgroup limit; none if there is no such limit."""
+    try:
+        return [int(word) for word in (Path("/sys/fs/cgroup") / name).read_text().split()]
+    except (OSError, ValueError):
+        return []
+
+
+def require_memory(size: float, device: torch.device, what: str, remedy: str) -> None:
+    if size > (free := free_memory(device)):
+        raise UsageError(
+            f"{what} needs {size / 1e9:,.1f} GB, but {device.type} has {free / 1e9:,.1f} GB free. {remedy}"
+        )
+
+
+def pick_device(name: str) -> torch.device:
+    if name == "cuda" and not torch.cuda.is_available():
+        cause = "no CUDA device is visible" if torch.version.cuda else "this build of torch has no CUDA support"
+        raise UsageError(
+            f"device cuda was asked for, but {cause}. Use --device cpu, or a CUDA build of torch and a GPU."
+        )
+    return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+def gains_from_bf16(device: torch.device) -> bool:
+    """Whether the device multiplies bf16 in hardware. Emulated bf16 is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+@contextlib.contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    """Gives torch and the kernels `count` threads for a while."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def versions() -> dict[str, str]:
+    found = {"fastrl": fastrl.__version__, "python": platform.python_version()}
+    for package in ("torch", "numpy", "numba", "gymnasium", "envpool"):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found[package] = metadata.version(package)
+    return found
