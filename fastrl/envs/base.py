@@ -1,0 +1,70 @@
+"""The batched interface. Backends differ in auto-reset, seeding and life loss; their adapters settle that."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastrl.envs.episodes import EpisodeLog
+from fastrl.envs.spec import Spec
+
+
+class Step(NamedTuple):
+    """One transition of every env. Its tensors are valid until the next step.
+
+    `done & ~terminated` is a timeout. `terminated & ~done` is a lost life: the return ends and the game goes on.
+    """
+
+    obs: Tensor  # [N, ...] what to act on next; where done, the first observation of the next episode
+    reward: Tensor  # [N] float32, unclipped
+    terminated: Tensor  # [N] bool: nothing after this step counts towards its return
+    done: Tensor  # [N] bool: the episode is over
+    final_obs: Tensor  # [N, ...] where done, the episode's last observation
+    valid: Tensor | None = None  # [N] bool, from envs that spend a step on resetting: False on that step
+
+
+class BatchedEnv(ABC):
+    """N envs that step together and start their next episode by themselves."""
+
+    def __init__(self, spec: Spec, num_envs: int, device: torch.device, log_device: torch.device) -> None:
+        self.spec = spec
+        self.num_envs = num_envs
+        self.device = device
+        self.episodes = EpisodeLog(num_envs, log_device)
+        self.steps = 0  # transitions so far, summed over envs
+
+    @abstractmethod
+    def reset(self, paired: bool = False) -> Tensor:
+        """Starts a new episode everywhere. If `paired`, envs 2i and 2i + 1 get the same seed."""
+
+    @abstractmethod
+    def send(self, actions: Tensor) -> None:
+        """Starts a step. A backend with threads of its own works on it until `recv`."""
+
+    @abstractmethod
+    def recv(self) -> Step: ...
+
+    def step(self, actions: Tensor) -> Step:
+        self.send(actions)
+        return self.recv()
+
+    def step_rows(self, actions: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Observations, rewards and `done` after a step of the envs `rows`, for playing one episode in each.
+
+        The other envs may or may not move, so they need a `reset` before their next use.
+        """
+        step = self.step(actions.new_zeros(self.num_envs, *actions.shape[1:]).index_copy_(0, rows, actions))
+        return step.obs[rows], step.reward[rows], step.done[rows]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"steps": self.steps, "episodes": self.episodes.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> Tensor | None:
+        """Returns the observations to go on from, or None if the backend cannot restore episodes and needs a reset."""
+        self.steps = state["steps"]
+        self.episodes.load_state_dict(state["episodes"])
+        return None
+
+    def close(self) -> None:  # noqa: B027
+        """Releases threads and processes."""

@@ -1,0 +1,158 @@
+"""The envpool adapter.
+
+Envpool spends the step after an episode's end on a reset. This adapter resets those envs at once, so every row is a
+transition. It finds lost lives from the life count: envpool's `episodic_life` would add reset rows within a game.
+"""
+
+import functools
+import os
+import re
+import warnings
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastrl.envs.base import Step
+from fastrl.envs.host import HostEnv
+from fastrl.envs.spec import Spec
+from fastrl.errors import UsageError
+from fastrl.seeding import derive, seeds
+
+# The adapter depends on these, so a user's env_kwargs may not set them.
+_RESERVED = {"num_envs", "batch_size", "num_threads", "seed", "env_seed", "episodic_life", "reward_clip"}
+
+
+@functools.cache
+def library() -> ModuleType | None:
+    """envpool, or None where it is not installed."""
+    plot_settings = {name for name in ("MPLBACKEND", "MPLCONFIGDIR") if name not in os.environ}
+    import matplotlib  # noqa: F401  Loaded first, it never sees the backend that envpool puts in the environment.
+
+    try:
+        import envpool
+    except (ImportError, FileNotFoundError):  # the second means that its assets are missing
+        return None
+    finally:
+        for name in plot_settings:
+            os.environ.pop(name, None)
+    return envpool
+
+
+def known_ids() -> list[str]:
+    envpool = library()
+    return envpool.list_all_envs() if envpool else []
+
+
+def translate(name: str) -> tuple[str, dict[str, Any]]:
+    """Envpool's id for an id, and the settings that Gymnasium's Atari ids imply."""
+    if game := re.fullmatch(r"ALE/(\w+)-v5", name):
+        return f"{game[1]}-v5", {"repeat_action_probability": 0.25}
+    if game := re.fullmatch(r"(\w+)NoFrameskip-v([04])", name):
+        return f"{game[1]}-v5", {"repeat_action_probability": 0.25 if game[2] == "0" else 0.0}
+    return name, {}
+
+
+def describe(name: str, kwargs: dict[str, Any]) -> Spec:
+    envpool, (task, implied) = library(), translate(name)
+    assert envpool
+    if reserved := sorted(_RESERVED & kwargs.keys()):
+        raise UsageError(f"fastrl sets envpool's {reserved[0]} itself; leave it out of env_kwargs.")
+    for key in ("noop_max", "stack_num", "frame_skip", "img_height", "img_width", "max_episode_steps"):
+        if isinstance(kwargs.get(key), int) and kwargs[key] < 1:  # envpool would crash
+            raise UsageError(f"{key} must be at least 1, not {kwargs[key]}.")
+    try:
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # about the precision of Box bounds
+            spec = envpool.make_spec(task, **implied | kwargs)
+            spaces = spec.gymnasium_observation_space, spec.gymnasium_action_space
+    except (TypeError, ValueError, ImportError, RuntimeError) as error:
+        raise UsageError(
+            f"envpool cannot build {name} with env_kwargs {kwargs}: {str(error).splitlines()[0]}"
+        ) from None
+    if spec.config.max_num_players > 1:
+        raise UsageError(f"{name} has several players; fastrl trains one agent.")
+    return Spec.of(name, *spaces, stack=spec.config.stack_num if hasattr(spec.config, "noop_max") else 1)
+
+
+def time_limit(name: str, kwargs: dict[str, Any]) -> int:
+    envpool = library()
+    assert envpool
+    return envpool.make_spec(translate(name)[0], **kwargs).config.max_episode_steps
+
+
+class PoolEnv(HostEnv):
+    def __init__(
+        self,
+        spec: Spec,
+        kwargs: dict[str, Any],
+        num_envs: int,
+        seed: int,
+        device: torch.device,
+        threads: int,
+        life_loss: bool,
+    ) -> None:
+        super().__init__(spec, num_envs, device)
+        self._task, implied = translate(spec.name)
+        self._kwargs = implied | kwargs | {"num_envs": num_envs, "num_threads": min(threads, num_envs)}
+        self._seed, self._life_loss = seed, life_loss
+        self._pool: Any = None
+        self._paired = False
+        self._lives: np.ndarray | None = None
+
+    def _build(self, paired: bool) -> None:
+        """A new pool: there is no other way to reseed."""
+        envpool, self._seed, self._paired = library(), derive(self._seed, "pool"), paired
+        assert envpool
+        env_seeds = seeds(self._seed, "envs", self.num_envs)
+        env_seeds = env_seeds.repeat(2)[: self.num_envs] if paired else env_seeds
+        self._pool = envpool.make_gymnasium(self._task, seed=env_seeds.tolist(), **self._kwargs)
+
+    def reset(self, paired: bool = False) -> Tensor:
+        if self._pool is None or paired != self._paired:
+            self._build(paired)
+        raw, info = self._pool.reset()
+        obs = self._observe(raw)
+        if paired and not np.array_equal(obs[:-1:2], obs[1::2]):  # envs that draw numbers as they step drift apart
+            self._build(paired)
+            raw, info = self._pool.reset()
+            obs = self._observe(raw)
+        self._lives = info.get("lives") if self._life_loss else None
+        self.episodes.running.zero_()
+        return self._tensor(obs)
+
+    def send(self, actions: Tensor) -> None:
+        self._pool.send(self._decode(actions, self.num_envs))
+
+    def recv(self) -> Step:
+        raw, reward, terminated, truncated, info = self._pool.recv()
+        obs = final_obs = self._observe(raw)
+        done = terminated | truncated
+        if self._lives is not None:
+            terminated = terminated | (info["lives"] < self._lives)
+            self._lives = info["lives"]
+        if len(rows := done.nonzero()[0]):
+            raw, info = self._pool.reset(rows)
+            obs = final_obs.copy()
+            obs[rows] = self._observe(raw, rows)
+            if self._lives is not None:
+                self._lives[rows] = info["lives"]
+        return self._finish(obs, reward, terminated, done, final_obs)
+
+    def step_rows(self, actions: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        ids = rows.cpu().numpy()
+        if not len(ids) or ids.astype(np.uint64).max() >= self.num_envs:
+            raise ValueError(f"rows must name envs from 0 to {self.num_envs - 1}, not {ids}")
+        raw, reward, terminated, truncated, _ = self._pool.step(self._decode(actions, len(ids)), ids)
+        obs, reward = self._observe(raw, ids), self._finite("reward", reward, ids)
+        self.steps += len(ids)
+        return self._tensor(obs), self._tensor(reward), self._tensor(terminated | truncated)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._seed = derive(self._seed, f"after {self.steps}")  # not the episodes that the run began with
+        self._build(self._paired)
+
+    def close(self) -> None:
+        self._pool = None  # its threads end with the last reference, not with its `close`

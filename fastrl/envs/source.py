@@ -1,0 +1,137 @@
+"""From what a user names to a backend that can build it."""
+
+import dataclasses
+import functools
+import importlib
+import math
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import torch
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+
+from fastrl.envs import pool
+from fastrl.envs.base import BatchedEnv
+from fastrl.envs.native import NativeEnv
+from fastrl.envs.spec import Spec
+from fastrl.envs.tasks import TASKS, make_task
+from fastrl.envs.vector import GymnasiumEnv
+from fastrl.errors import UsageError, suggest
+from fastrl.machine import require_memory
+
+CPU = torch.device("cpu")
+
+
+@dataclasses.dataclass(frozen=True)
+class EnvSource:
+    """An env that has been found and described, ready to be built any number of times."""
+
+    spec: Spec
+    backend: str
+    kwargs: dict[str, Any]
+    factory: Callable[[], Any] | None = None  # for the Gymnasium backend
+    fixed_size: int | None = None  # the size of a user's own vector env
+
+    def make(
+        self,
+        num_envs: int,
+        seed: int,
+        device: torch.device = CPU,
+        *,
+        threads: int = 1,
+        time_limit: int = 0,
+        life_loss: bool = False,
+        subprocesses: bool = False,
+    ) -> BatchedEnv:
+        """`time_limit`, unless 0, cuts episodes that the env's own limit would let run longer."""
+        # A step holds a few copies of the observations; an emulator or a simulator holds about a megabyte.
+        each = 16 * math.prod(self.spec.shape) + (2**20 if self.spec.kind == "atari" else 256)
+        require_memory(num_envs * each, CPU, f"{num_envs:,} envs of {self.spec.name}", "Use fewer.")
+        if self.backend == "native":
+            task = make_task(self.spec.name, **self.kwargs)
+            task = dataclasses.replace(task, time_limit=min(task.time_limit, time_limit or task.time_limit))
+            return NativeEnv(self.spec, task, num_envs, seed, device)
+        if self.backend == "envpool":
+            kwargs = dict(self.kwargs)
+            if time_limit:
+                kwargs["max_episode_steps"] = min(time_limit, pool.time_limit(self.spec.name, kwargs))
+            return pool.PoolEnv(self.spec, kwargs, num_envs, seed, device, threads, life_loss)
+        assert self.factory
+        if self.fixed_size:
+            if time_limit:
+                raise UsageError("An episode cap cannot reach inside a vector env; give its envs a time limit.")
+            return GymnasiumEnv(self.spec, self.factory(), seed, device)
+        factory = functools.partial(_limited, self.factory, time_limit) if time_limit else self.factory
+        vectorize = AsyncVectorEnv if subprocesses else SyncVectorEnv
+        return GymnasiumEnv(
+            self.spec, vectorize([factory] * num_envs, autoreset_mode=AutoresetMode.SAME_STEP), seed, device
+        )
+
+
+def find(env: str | Callable[..., Any], backend: str = "auto", kwargs: dict[str, Any] | None = None) -> EnvSource:
+    """`auto` takes the first that knows the id of: built-in, envpool, Gymnasium."""
+    kwargs = kwargs or {}
+    if callable(env):
+        if backend not in ("auto", "gymnasium"):
+            raise UsageError(f"An env made by a function runs on the gymnasium backend, not on {backend}.")
+        return _probe(getattr(env, "__name__", "env"), functools.partial(env, **kwargs), kwargs)
+    short = env.removeprefix("fastrl/")
+    if backend in ("auto", "native") and short in TASKS:
+        task = make_task(short, **kwargs)
+        return EnvSource(Spec.of(short, task.observation_space, task.action_space), "native", kwargs)
+    if backend == "native":
+        raise UsageError(f"{env} is not built in; the built-in envs are {', '.join(TASKS)}.")
+    if backend != "gymnasium" and ":" not in env and pool.translate(env)[0] in pool.known_ids():
+        return EnvSource(pool.describe(env, kwargs), "envpool", kwargs)
+    if backend == "envpool":
+        if not pool.library():
+            raise UsageError("envpool is not installed. Install it, or use --backend gymnasium.")
+        raise UsageError(f"envpool has no env {env!r}.{suggest(env, pool.known_ids())}")
+    return _probe(env, functools.partial(gymnasium.make, _gymnasium_id(env), **kwargs), kwargs)
+
+
+def catalogue() -> dict[str, list[str]]:
+    """The ids that each backend knows."""
+    registered = [name for name in gymnasium.registry if not name.startswith("fastrl/")]
+    return {"native": list(TASKS), "envpool": sorted(pool.known_ids()), "gymnasium": sorted(registered)}
+
+
+def _gymnasium_id(env: str) -> str:
+    module, _, name = env.rpartition(":")
+    if module:
+        if str(Path.cwd()) not in sys.path:  # as `python -m fastrl` has it
+            sys.path.append(str(Path.cwd()))
+        try:
+            importlib.import_module(module)
+        except Exception as error:
+            raise UsageError(f"Cannot import {module!r} for {env}: {type(error).__name__}: {error}") from error
+    for candidate in (name, f"fastrl/{name}"):
+        if candidate in gymnasium.registry:
+            return f"{module}:{candidate}" if module else candidate
+    known = [*gymnasium.registry] if module else [known for ids in catalogue().values() for known in ids]
+    missing = "" if module or pool.library() else " envpool, which has the Atari games, is not installed."
+    raise UsageError(f"Unknown env {env!r}.{suggest(name, known)}{missing} `fastrl envs` lists the ids.")
+
+
+def _probe(name: str, factory: Callable[[], Any], kwargs: dict[str, Any]) -> EnvSource:
+    """Builds one env to learn its spaces."""
+    try:
+        env = factory()
+    except Exception as error:
+        raise UsageError(f"Cannot build {name}: {type(error).__name__}: {error}") from error
+    if not isinstance(env, VectorEnv | gymnasium.Env):
+        raise UsageError(f"{name} must return a Gymnasium env or vector env, not {type(env).__name__}.")
+    try:
+        if isinstance(env, VectorEnv):
+            spec = Spec.of(name, env.single_observation_space, env.single_action_space)
+            return EnvSource(spec, "gymnasium", kwargs, factory, env.num_envs)
+        return EnvSource(Spec.of(name, env.observation_space, env.action_space), "gymnasium", kwargs, factory)
+    finally:
+        env.close()
+
+
+def _limited(factory: Callable[[], gymnasium.Env], steps: int) -> gymnasium.Env:
+    return gymnasium.wrappers.TimeLimit(factory(), steps)

@@ -1,0 +1,78 @@
+"""The adapter for Gymnasium vector envs, in any auto-reset mode."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector.utils import concatenate, create_empty_array
+from torch import Tensor
+
+from fastrl.envs.base import Step
+from fastrl.envs.host import HostEnv
+from fastrl.envs.spec import Spec
+from fastrl.errors import RunError
+from fastrl.seeding import derive, seeds
+
+
+class GymnasiumEnv(HostEnv):
+    def __init__(self, spec: Spec, envs: VectorEnv, seed: int, device: torch.device) -> None:
+        super().__init__(spec, envs.num_envs, device)
+        self._envs, self._seed = envs, seed
+        # The attribute comes first: ale-py's envs share one metadata dict, whatever their modes.
+        declared = envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+        self._mode = AutoresetMode(getattr(envs, "autoreset_mode", declared))
+        self._resetting = np.zeros(self.num_envs, bool)
+
+    @contextlib.contextmanager
+    def _blame(self) -> Iterator[None]:
+        try:
+            yield
+        except RunError:
+            raise
+        except Exception as error:
+            raise RunError(f"{self.spec.name} raised {type(error).__name__} at step {self.steps:,}: {error}") from error
+
+    def _observe(self, raw: object, rows: np.ndarray | None = None) -> np.ndarray:
+        return super()._observe(raw, rows).copy()  # an env may reuse its array
+
+    def reset(self, paired: bool = False) -> Tensor:
+        self._seed = derive(self._seed, "reset")
+        seed: Any = self._seed
+        if isinstance(self._envs.unwrapped, SyncVectorEnv | AsyncVectorEnv):  # others take one seed for all
+            seed = seeds(seed, "envs", self.num_envs).repeat(2 if paired else 1)[: self.num_envs].tolist()
+        self._resetting[:] = False
+        self.episodes.running.zero_()
+        with self._blame():
+            return self._tensor(self._observe(self._envs.reset(seed=seed)[0]))
+
+    def send(self, actions: Tensor) -> None:
+        self._actions = self._decode(actions, self.num_envs)
+
+    def recv(self) -> Step:
+        with self._blame():
+            raw, reward, terminated, truncated, info = self._envs.step(self._actions)
+            obs = final_obs = self._observe(raw)
+            terminated = np.array(terminated, bool)
+            done, valid = terminated | np.asarray(truncated, bool), None
+            if self._mode == AutoresetMode.NEXT_STEP:
+                valid, self._resetting = ~self._resetting, done.copy()
+            elif self._mode == AutoresetMode.DISABLED and done.any():
+                obs = self._observe(self._envs.reset(options={"reset_mask": done.copy()})[0])
+            elif done.any():
+                rows, space = done.nonzero()[0], self._envs.single_observation_space
+                last = concatenate(
+                    space, [info["final_obs"][row] for row in rows], create_empty_array(space, len(rows))
+                )
+                final_obs = obs.copy()
+                final_obs[rows] = self._observe(last, rows)
+        return self._finish(obs, reward, terminated, done, final_obs, valid)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._seed = derive(self._seed, f"after {self.steps}")  # not the episodes that the run began with
+
+    def close(self) -> None:
+        self._envs.close()
