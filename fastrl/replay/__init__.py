@@ -1,0 +1,7 @@
+"""Replay for many envs, and the samplers that choose what to replay."""
+
+from fastrl.replay.rank_heap import RankSampler
+from fastrl.replay.sum_tree import ProportionalSampler
+from fastrl.replay.uniform import UniformSampler
+
+__all__ = ["ProportionalSampler", "RankSampler", "UniformSampler"]

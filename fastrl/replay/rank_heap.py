@@ -1,0 +1,111 @@
+"""Rank-based prioritized sampling in a binary max-heap, whose array order stands in for the ranks.
+
+An entry packs the bits of its float32 error above its slot. Positive floats order as their bits do, so one integer
+comparison orders two entries and a full sort is a plain integer sort.
+"""
+
+import numpy as np
+
+from fastrl.kernels import inline, kernel
+from fastrl.replay.sampler import Sampler
+
+_SLOT = 0xFFFFFFFF
+
+
+class RankSampler(Sampler):
+    """P(i) is proportional to rank(i) ** -alpha, where the largest |td| has rank 1.
+
+    Ranks are exact after `sort`. With `auto_sort`, a draw sorts first once as many priorities have been written since
+    the last sort as there are filled slots.
+    """
+
+    _STATE = ("heap", "position", "unsorted")
+
+    def __init__(self, capacity: int, alpha: float = 0.7, seed: int = 0, *, auto_sort: bool = True) -> None:
+        super().__init__(capacity, alpha, seed)
+        self._auto_sort, self._unsorted = auto_sort, 0
+        self._heap = np.zeros(capacity, np.int64)
+        self._position = np.full(capacity, -1, np.int32)  # of each slot in the heap
+        self._mass = np.cumsum(np.arange(1.0, capacity + 1) ** -self.alpha)  # of ranks 1 to i + 1
+
+    def sort(self) -> None:
+        """Puts the heap in rank order. A descending array is still a heap."""
+        self._heap[: self._size][::-1].sort()
+        _locate(self._heap, self._position, self._size)
+        self._unsorted = 0
+
+    def _set(self, slots: np.ndarray, errors: np.ndarray) -> None:
+        self._size = _put(self._heap, self._position, self._size, slots, errors)
+        self._unsorted += len(slots)
+
+    def _clear(self, slots: np.ndarray) -> None:
+        self._size = _delete(self._heap, self._position, self._size, slots)
+
+    def _draw(self, offsets: np.ndarray, beta: float, slots: np.ndarray, weights: np.ndarray) -> None:
+        if self._auto_sort and self._unsorted >= self._size:
+            self.sort()
+        _pick(self._heap, self._mass[: self._size], offsets, slots, weights)
+        weights **= self.alpha * beta
+
+
+@inline
+def _settle(heap: np.ndarray, position: np.ndarray, size: int, hole: int, entry: int) -> None:
+    """Moves a hole up or down to where `entry` belongs, and fills it."""
+    while hole > 0 and heap[(hole - 1) >> 1] < entry:
+        parent = (hole - 1) >> 1
+        heap[hole] = heap[parent]
+        position[heap[hole] & _SLOT] = hole
+        hole = parent
+    while 2 * hole + 1 < size:
+        child = 2 * hole + 1
+        child += heap[min(child + 1, size - 1)] > heap[child]
+        if heap[child] < entry:
+            break
+        heap[hole] = heap[child]
+        position[heap[hole] & _SLOT] = hole
+        hole = child
+    heap[hole], position[entry & _SLOT] = entry, hole
+
+
+@kernel
+def _put(heap: np.ndarray, position: np.ndarray, size: int, slots: np.ndarray, errors: np.ndarray) -> int:
+    for i in range(len(slots)):
+        hole = np.int64(position[slots[i]])
+        if hole < 0:
+            hole, size = size, size + 1
+        _settle(heap, position, size, hole, np.int64(np.float32(abs(errors[i])).view(np.int32)) << 32 | slots[i])
+    return size
+
+
+@kernel
+def _delete(heap: np.ndarray, position: np.ndarray, size: int, slots: np.ndarray) -> int:
+    for slot in slots:
+        hole = np.int64(position[slot])
+        if hole >= 0:
+            size, position[slot] = size - 1, -1
+            if hole < size:
+                _settle(heap, position, size, hole, heap[size])
+    return size
+
+
+@kernel
+def _locate(heap: np.ndarray, position: np.ndarray, size: int) -> None:
+    for i in range(size):
+        position[heap[i] & _SLOT] = i
+
+
+@kernel
+def _pick(heap: np.ndarray, mass: np.ndarray, offsets: np.ndarray, slots: np.ndarray, ratios: np.ndarray) -> None:
+    """Inverts the power law by bisection, the whole batch in step. `ratios` gets each rank over the largest drawn."""
+    stratum, span = mass[-1] / len(slots), len(mass)
+    for i in range(len(slots)):
+        offsets[i], slots[i] = (i + offsets[i]) * stratum, 0
+    while span > 1:
+        half = span >> 1
+        for i in range(len(slots)):
+            slots[i] += half * (mass[np.uint64(slots[i] + half - 1)] <= offsets[i])
+        span -= half
+    deepest = slots[-1] + 1
+    for i in range(len(slots)):
+        ratios[i] = (slots[i] + 1) / deepest
+        slots[i] = heap[slots[i]] & _SLOT

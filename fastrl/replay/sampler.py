@@ -1,0 +1,113 @@
+"""What all samplers share: their checks, their random stream and their state."""
+
+import math
+import operator
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+
+from fastrl.kernels import kernel
+
+_LARGEST_ERROR = float(np.finfo(np.float32).max)
+
+
+class Sampler(ABC):
+    """Draws among the slots `0..capacity-1` that hold something. A call that raises changes nothing."""
+
+    _STATE: tuple[str, ...]  # the attributes that make up the state
+
+    def __init__(self, capacity: int, alpha: float, seed: int) -> None:
+        if not 1 <= operator.index(capacity) < 2**31:
+            raise ValueError(f"capacity must be from 1 to 2**31 - 1, not {capacity}")
+        if not 0 <= alpha <= 4:
+            raise ValueError(f"alpha must be from 0 to 4, not {alpha}")
+        self.capacity, self.alpha = int(capacity), float(alpha)
+        self._rng = np.random.default_rng(seed)
+        self._size = 0
+        self._largest = 0.0  # of all the errors so far
+
+    def __len__(self) -> int:
+        return self._size
+
+    def update(self, indices: ArrayLike, td_errors: ArrayLike) -> None:
+        """Sets priorities from TD errors, filling slots that were empty. Of repeated indices the last counts."""
+        slots, errors = self._slots(indices), np.asarray(td_errors, np.float64).ravel()
+        if len(slots) != len(errors):
+            raise ValueError(f"{len(slots)} indices came with {len(errors)} TD errors")
+        largest = _largest_magnitude(errors)
+        if not largest <= _LARGEST_ERROR:
+            raise ValueError(f"TD errors must be finite in float32, but one is {largest}")
+        self._largest = max(self._largest, largest)
+        self._set(slots, errors)
+
+    def insert(self, indices: ArrayLike) -> None:
+        """Fills slots at the largest priority so far, or at 1 before there is any."""
+        slots = self._slots(indices)
+        self._set(slots, np.full(len(slots), self._largest or 1.0))
+
+    def remove(self, indices: ArrayLike) -> None:
+        """Empties slots."""
+        self._clear(self._slots(indices))
+
+    def sample(self, batch_size: int, beta: float = 0.5) -> tuple[np.ndarray, np.ndarray]:
+        """One slot from each of `batch_size` equal strata, with weights (N * P) ** -beta over the batch's largest."""
+        if not self._size:
+            raise ValueError("cannot sample: every slot is empty")
+        if batch_size < 1 or not 0 <= beta < math.inf:
+            raise ValueError(f"batch_size must be positive and beta at least 0, not {batch_size} and {beta}")
+        slots, weights = np.empty(batch_size, np.int64), np.empty(batch_size, np.float32)
+        self._draw(self._rng.random(batch_size), float(beta), slots, weights)
+        return slots, weights
+
+    def _slots(self, indices: ArrayLike) -> np.ndarray:
+        given = np.asarray(indices)
+        if given.dtype.kind not in "iu" and given.size:
+            raise TypeError(f"indices must be integers, not {given.dtype}")
+        slots = given.astype(np.int64, copy=False).ravel()
+        if (wrong := _first_outside(slots, self.capacity)) >= 0:
+            raise ValueError(f"index {slots[wrong]} is outside 0..{self.capacity - 1}")
+        return slots
+
+    @abstractmethod
+    def _set(self, slots: np.ndarray, errors: np.ndarray) -> None: ...
+
+    @abstractmethod
+    def _clear(self, slots: np.ndarray) -> None: ...
+
+    @abstractmethod
+    def _draw(self, offsets: np.ndarray, beta: float, slots: np.ndarray, weights: np.ndarray) -> None:
+        """Fills `slots` and `weights`. Draw `i` lies `offsets[i]` of the way through its stratum."""
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {name: getattr(self, f"_{name}") for name in ("size", "largest", *self._STATE)}
+        tensors = {name: torch.from_numpy(value) for name, value in state.items() if isinstance(value, np.ndarray)}
+        return state | tensors | {"rng": self._rng.bit_generator.state}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._rng.bit_generator.state = state["rng"]
+        for name in ("size", "largest", *self._STATE):
+            if isinstance(state[name], torch.Tensor):
+                getattr(self, f"_{name}")[:] = state[name].numpy()
+            else:
+                setattr(self, f"_{name}", state[name])
+
+
+@kernel
+def _first_outside(slots: np.ndarray, capacity: int) -> int:
+    for i in range(len(slots)):
+        if not 0 <= slots[i] < capacity:
+            return i
+    return -1
+
+
+@kernel
+def _largest_magnitude(errors: np.ndarray) -> float:
+    largest = 0.0
+    for error in errors:
+        if error != error:
+            return error
+        largest = max(largest, abs(error))
+    return largest
