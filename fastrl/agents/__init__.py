@@ -1,0 +1,32 @@
+"""The agents by name. Their configs import nothing heavy, so the command line starts fast."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from fastrl.agents.dqn import config as dqn
+from fastrl.errors import UsageError, suggest
+
+
+class Family(NamedTuple):
+    summary: str
+    package: str
+    config: type
+    # (spec, classic, settings given) -> settings that differ from the config's own defaults, the run's included
+    defaults: Callable[..., dict[str, Any]]
+
+    def module(self) -> Any:
+        """The module with the family's `Agent` and `Actor`."""
+        return importlib.import_module(f"fastrl.agents.{self.package}.agent")
+
+
+AGENTS = {
+    "dqn": Family("Dueling double DQN with prioritized replay", "dqn", dqn.QConfig, dqn.dqn_defaults),
+    "bootdqn": Family("Bootstrapped DQN with randomized priors", "dqn", dqn.QConfig, dqn.bootdqn_defaults),
+}
+
+
+def family(name: str) -> Family:
+    if name not in AGENTS:
+        raise UsageError(f"Unknown agent {name!r}; the agents are {', '.join(AGENTS)}.{suggest(str(name), AGENTS)}")
+    return AGENTS[name]

@@ -1,0 +1,1 @@
+"""Q-learning. `dqn` and `bootdqn` are two sets of defaults for this one agent."""

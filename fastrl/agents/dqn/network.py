@@ -1,0 +1,121 @@
+"""The Q-function: an encoder, a network with K heads, and an optional frozen prior of the same shape."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastrl.agents.dqn import maths
+from fastrl.agents.dqn.config import QConfig
+from fastrl.envs.spec import Spec
+from fastrl.errors import UsageError
+from fastrl.nets import torsos
+from fastrl.nets.inputs import Blocks, Encoder, Normalizer
+from fastrl.nets.mlp import Dense, Mlp, make_model
+from fastrl.nets.model import Model, seeded
+from fastrl.seeding import derive
+
+
+class HeadedNetwork(nn.Module):
+    """A torso, then a stream for each head, or two with dueling. The outputs are [B, K * (A + dueling)].
+
+    The last layer stays in float32: bf16 cannot resolve the small gaps between the values of actions.
+    """
+
+    def __init__(self, torso: nn.Module, features: int, hidden: tuple[int, ...], config: QConfig, actions: int) -> None:
+        super().__init__()
+        self.heads, self.streams = config.heads, 1 + config.dueling
+        self.body = nn.Sequential(torso)
+        for index, width in enumerate(hidden):
+            self.body.extend(
+                [Dense(features, width, self.heads * self.streams, split=index > 0), nn.ReLU(inplace=True)]
+            )
+            features = width
+        self.split = bool(hidden)
+        self.advantage = Dense(features, actions, self.heads, self.split)
+        self.value = Dense(features, 1, self.heads, self.split) if config.dueling else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        h = self.body(x.to(next(self.body.parameters(), x).dtype)).float()
+        if self.value is None:
+            return self.advantage(h)
+        for_advantage, for_value = h.chunk(2, dim=1) if self.split else (h, h)
+        advantage = self.advantage(for_advantage).unflatten(1, (self.heads, -1))
+        return torch.cat([advantage, self.value(for_value)[..., None]], dim=2).flatten(1)
+
+
+class QFunction:
+    def __init__(
+        self, config: QConfig, spec: Spec, device: torch.device, seed: int = 0, dtype: torch.dtype = torch.float32
+    ) -> None:
+        self.config, self.spec, self.device, self.dtype = config, spec, device, dtype
+        self.encode, self._input_shape = self._encoder()
+        self.encode.to(device)
+        self.online = self.build(derive(seed, "online"))
+        self.prior = self.build(derive(seed, "prior")) if config.prior_scale else None
+        self._ties = torch.Generator(device).manual_seed(derive(seed, "ties"))
+
+    def _encoder(self) -> tuple[Encoder, tuple[int, ...]]:
+        net, shape = self.config.net, self.spec.shape
+        least = {"fruit": 1, "nature": 36, "compact": 36}.get(net, 0) if isinstance(net, str) else 0
+        if least and (len(shape) != 3 or min(shape[1:]) < least):
+            needs = "images" + (f" of at least {least}x{least}" if least > 1 else "")
+            raise UsageError(
+                f"The {net} network needs {needs}, but {self.spec.name} has observations of shape {shape}."
+            )
+        if least > 1:
+            return Blocks(shape, self.dtype, net == "compact"), (16 * shape[0], shape[1] // 4, shape[2] // 4)
+        return (Normalizer(shape, clip=None) if self.config.normalize else Encoder()), shape
+
+    def build(self, seed: int) -> Model:
+        config, shape, actions = self.config, self._input_shape, self.spec.action_size
+        with seeded(seed):
+            if config.net == "mlp":
+                sizes = (math.prod(shape), *config.hidden, actions + config.dueling)
+                return make_model(Mlp(sizes, "relu", config.heads, config.separate), self.device)
+            if callable(config.net):
+                torso, hidden = torsos.own(config.net, shape, config.hidden[-1] if config.hidden else 64), ()
+            else:
+                torso, hidden = getattr(torsos, config.net)(shape), config.hidden
+            module = HeadedNetwork(torso, torsos.width(torso, shape), hidden, config, actions)
+        return make_model(module, self.device, module.body if self.dtype == torch.bfloat16 else None)
+
+    @property
+    def torso_size(self) -> int:
+        """How many of the flat parameters come before the value and advantage streams part."""
+        module: Any = self.online.module
+        torso = module.layers[:-1] if isinstance(module, Mlp) else module.body[0]
+        return sum(weight.numel() for weight in torso.parameters() if weight.requires_grad)
+
+    def q(self, out: Tensor) -> Tensor:
+        """A network's outputs as Q-values [B, K, A]."""
+        out = out.view(out.shape[0], self.config.heads, -1)
+        return maths.dueling_q(out) if self.config.dueling else out
+
+    def prior_q(self, x: Tensor) -> Tensor:
+        assert self.prior
+        return self.config.prior_scale * self.q(self.prior(x))
+
+    def act(self, obs: Tensor) -> Tensor:
+        x = self.encode(obs)
+        q = self.q(self.online(x))
+        if self.prior:
+            q = q + self.prior_q(x)
+        return q[:, 0].argmax(-1) if self.config.heads == 1 else maths.vote(q, self._ties)
+
+    def reset(self, mask: Tensor | None = None) -> None:
+        pass
+
+    def keep(self, rows: Tensor) -> None:
+        pass
+
+    def _parts(self) -> dict[str, Any]:
+        return {"encoder": self.encode, "online": self.online} | ({"prior": self.prior} if self.prior else {})
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: part.state_dict() for name, part in self._parts().items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, part in self._parts().items():
+            part.load_state_dict(state[name])

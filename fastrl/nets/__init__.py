@@ -1,0 +1,1 @@
+"""Networks, and the flat-parameter models that train them."""

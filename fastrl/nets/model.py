@@ -1,0 +1,96 @@
+"""A network whose parameters and gradient each live in one flat vector.
+
+Optimizer steps, target copies and line searches are then single operations on that vector.
+"""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Modules built inside start from weights that depend on `seed` alone, and torch's own stream is left as it was."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+class Model:
+    """Derivatives by autograd, for any module on any device.
+
+    `half` names a submodule that computes in bf16. It must hold the module's first parameters, and reads a bf16 copy of
+    them, which is cheaper than autocast's cast at every use. `extra` appends parameters that the module never sees.
+    """
+
+    def __init__(self, module: nn.Module, device: torch.device, half: nn.Module | None = None, extra: int = 0) -> None:
+        self.module = module.to(device, torch.float32).eval()
+        self._weights = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
+        self.size = sum(weight.numel() for weight in self._weights.values())
+        self.params = torch.zeros(self.size + extra, device=device)
+        self.grad = torch.zeros_like(self.params)
+        self._masters, self._grads = self.split(self.params), self.split(self.grad)
+        halves = {id(weight) for weight in half.parameters()} if half else set()
+        half_size = sum(weight.numel() for weight in self._weights.values() if id(weight) in halves)
+        self._half = torch.zeros(half_size, dtype=torch.bfloat16, device=device)
+        for weight, master in zip(self._weights.values(), self._masters, strict=True):
+            master.copy_(weight.detach())
+            source = self._half if id(weight) in halves else self.params
+            weight.data = source.as_strided(master.shape, master.stride(), master.storage_offset())
+        self.refresh()
+
+    def split(self, flat: Tensor) -> list[Tensor]:
+        """Views of a flat vector with each parameter's shape and memory layout."""
+        views, offset = [], flat.storage_offset()
+        for weight in self._weights.values():
+            views.append(flat.as_strided(weight.shape, weight.stride(), offset))
+            offset += weight.numel()
+        return views
+
+    def refresh(self) -> None:
+        """To be called after `params` has changed."""
+        if self._half.shape[0]:
+            self._half.copy_(self.params[: self._half.shape[0]])
+
+    def __call__(self, x: Tensor) -> Tensor:
+        with torch.no_grad():
+            return self.module(x)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Like a call, but keeps what `backward` and `jvp` need."""
+        with torch.enable_grad():
+            self._out = self.module(x)
+        self._transposed: tuple[Tensor, tuple[Tensor, ...]] | None = None
+        return self._out.detach()
+
+    def backward(self, grad_out: Tensor) -> None:
+        """Sets `grad` to J' grad_out, where J is the Jacobian of the last `forward`."""
+        weights = list(self._weights.values())
+        grads = torch.autograd.grad(self._out, weights, grad_out, retain_graph=True, materialize_grads=True)
+        torch._foreach_copy_(self._grads, grads)
+
+    def jvp(self, direction: Tensor) -> Tensor:
+        """J direction, as the derivative of the linear map that `backward` applies."""
+        if self._transposed is None:
+            probe, weights = torch.zeros_like(self._out, requires_grad=True), list(self._weights.values())
+            with torch.enable_grad():
+                pulled = torch.autograd.grad(self._out, weights, probe, create_graph=True, materialize_grads=True)
+            self._transposed = probe, pulled
+        probe, pulled = self._transposed
+        return torch.autograd.grad(pulled, probe, self.split(direction), retain_graph=True)[0]
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The module's own keys, in float32 whatever the precision."""
+        state = self.module.state_dict() | dict(zip(self._weights, self._masters, strict=True))
+        state |= {"extra": self.params[self.size :]} if len(self.params) > self.size else {}
+        return {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in state.items()}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        self.module.load_state_dict({name: tensor for name, tensor in state.items() if name != "extra"})
+        for name, master in zip(self._weights, self._masters, strict=True):
+            master.copy_(state[name])
+        if len(self.params) > self.size:
+            self.params[self.size :] = state["extra"]
+        self.refresh()

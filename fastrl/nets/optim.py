@@ -1,0 +1,88 @@
+"""Adam and RMSprop over one flat vector, with gradient clipping in the same pass."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from numpy import float32 as f32
+from torch import Tensor
+
+from fastrl import kernels
+from fastrl.kernels import fast_kernel
+
+_DECAYS = {"adam": (0.9, 0.999), "rmsprop": (0.0, 0.95)}
+
+
+class Optimizer:
+    """A gradient that is not finite is counted in `skipped` and leaves everything else as it was.
+
+    The rate and the counters are tensors, so they stay live in a captured graph. A clip of 0 is off.
+    """
+
+    def __init__(
+        self,
+        kind: str,
+        params: Tensor,
+        grad: Tensor,
+        lr: float,
+        eps: float = 1e-8,
+        clip_norm: float = 0.0,
+        clip_value: float = 0.0,
+    ) -> None:
+        self.params, self.grad = params, grad
+        self.mean, self.square = torch.zeros_like(params), torch.zeros_like(params)
+        self._scalars = torch.tensor([lr, 0, 0], dtype=torch.float64, device=params.device)
+        self.lr, self.steps, self.skipped = self._scalars
+        self._settings = (*_DECAYS[kind], float(kind == "adam"), eps, clip_norm or math.inf, clip_value or math.inf)
+        self.arguments = None  # of the kernel `step`, for kernels that run many steps
+        if kernels.serve(params.device):
+            tensors = (params, grad, self.mean, self.square, self._scalars)
+            self.arguments = (*(tensor.numpy() for tensor in tensors), tuple(map(float, self._settings)))
+
+    def step(self) -> None:
+        if self.arguments:
+            step(*self.arguments)
+            return
+        decay, square_decay, debias, eps, clip_norm, clip_value = self._settings
+        norm = self.grad.norm()
+        good = norm.isfinite()
+        self.steps += good
+        self.skipped += ~good
+        grad = torch.where(good, self.grad * (clip_norm / (norm + 1e-6)).clamp(max=1), 0).clamp(-clip_value, clip_value)
+        self.mean.lerp_(grad, good * (1 - decay))
+        self.square.lerp_(grad * grad, good * (1 - square_decay))
+        steps = self.steps.clamp(min=1)
+        spread = (self.square / (1 - debias * square_decay**steps)).sqrt_().add_(eps)
+        self.params.addcdiv_(self.mean * (good * -self.lr / (1 - debias * decay**steps)), spread)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"mean": self.mean, "square": self.square, "scalars": self._scalars}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, tensor in self.state_dict().items():
+            tensor.copy_(state[name])
+
+
+@fast_kernel
+def step(
+    params: np.ndarray, grad: np.ndarray, mean: np.ndarray, square: np.ndarray, scalars: np.ndarray, settings: tuple
+) -> None:
+    decay, square_decay, debias, eps, clip_norm, clip_value = settings
+    total = f32(0)
+    for i in range(len(grad)):
+        total += grad[i] * grad[i]
+    if not np.isfinite(total):
+        scalars[2] += 1
+        return
+    scalars[1] += 1
+    scale, limit = f32(min(1.0, clip_norm / (math.sqrt(total) + 1e-6))), f32(clip_value)
+    correction = math.sqrt(1 - debias * square_decay ** scalars[1])
+    rate, floor = f32(scalars[0] * correction / (1 - debias * decay ** scalars[1])), f32(eps * correction)
+    pull, square_pull, tiny = f32(1 - decay), f32(1 - square_decay), f32(1e-30)
+    for i in range(len(params)):
+        g = min(max(grad[i] * scale, -limit), limit)
+        m, v = mean[i] + pull * (g - mean[i]), square[i] + square_pull * (g * g - square[i])
+        # The moments of a dead unit decay into denormals, which are many times slower.
+        mean[i], square[i] = m if abs(m) > tiny else f32(0), v if v > tiny else f32(0)
+        params[i] -= rate * m / (np.sqrt(v) + floor)

@@ -1,0 +1,63 @@
+"""Networks from an encoded observation to a vector of features, and users' own networks."""
+
+import inspect
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from fastrl.errors import UsageError
+
+
+class _Features(nn.Module):
+    """Flattens in channels-last order, which needs no copy."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.permute(0, 2, 3, 1).flatten(1)
+
+
+def _convolutions(channels: int, *layers: tuple[int, int, int], padding: int = 0) -> nn.Sequential:
+    stack = nn.Sequential()
+    for outputs, size, stride in layers:
+        stack.extend([nn.Conv2d(channels, outputs, size, stride, padding), nn.ReLU(inplace=True)])
+        channels = outputs
+    return stack.append(_Features()).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def fruit(shape: tuple[int, ...]) -> nn.Sequential:
+    return _convolutions(shape[0], (16, 3, 1), (16, 3, 1), padding=1)
+
+
+def nature(shape: tuple[int, ...]) -> nn.Sequential:
+    """32x8x8/4, 64x4x4/2, 64x3x3/1, reading `Blocks`."""
+    return _convolutions(shape[0], (32, 2, 1), (64, 4, 2), (64, 3, 1))
+
+
+def compact(shape: tuple[int, ...]) -> nn.Sequential:
+    """16x8x8/4, 32x4x4/2, 32x3x3/2 and layer norm, reading `Blocks`: about a quarter of the Nature network's work."""
+    stack = _convolutions(shape[0], (16, 2, 1), (32, 4, 2), (32, 3, 2))
+    return stack.append(nn.LayerNorm(width(stack, shape)))
+
+
+def own(factory: Callable[..., nn.Module], shape: tuple[int, ...], outputs: int) -> nn.Module:
+    """A user's network. The function may take the observation shape and the number of outputs, or nothing."""
+    required = [p for p in inspect.signature(factory).parameters.values() if p.default is p.empty]
+    required = [p for p in required if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    if isinstance(factory, nn.Module) or len(required) not in (0, 2):
+        raise UsageError("net must be a function of (observation_shape, outputs), or of nothing, that builds a module.")
+    module = factory(shape, outputs) if required else factory()
+    if not isinstance(module, nn.Module):
+        raise UsageError(f"net must return a torch.nn.Module, not {type(module).__name__}.")
+    return getattr(module, "_orig_mod", module).eval()  # torch.compile's wrapper would rename every weight
+
+
+def width(module: nn.Module, shape: tuple[int, ...]) -> int:
+    """The number of outputs that a module gives for one input."""
+    try:
+        with torch.no_grad():
+            out = module(torch.zeros(2, *shape))
+    except RuntimeError as error:
+        raise UsageError(f"The network cannot take inputs of shape {shape}: {error}") from error
+    if not isinstance(out, Tensor) or out.ndim != 2:
+        raise UsageError("The network must return one tensor of shape [batch, outputs].")
+    return out.shape[1]
