@@ -1,0 +1,39 @@
+"""The command line. A command imports what it needs when it runs, so `--help` never waits for torch."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+import fastrl
+from fastrl.errors import RunError, UsageError, suggest
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    from fastrl.cli.commands import COMMANDS
+
+    name, *args = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        if name == "--version":
+            print(f"fastrl {fastrl.__version__}")
+        elif name in ("-h", "--help"):
+            print(f"usage: fastrl COMMAND [OPTIONS]\n\n{str(fastrl.__doc__).splitlines()[0]}\n")
+            for command, function in COMMANDS.items():
+                print(f"  {command:<9}{function.__doc__}")
+            print("\n`fastrl COMMAND --help` lists a command's options.")
+        elif name in COMMANDS:
+            COMMANDS[name](args)
+        else:
+            raise UsageError(
+                f"Unknown command {name!r}; the commands are {', '.join(COMMANDS)}.{suggest(name, COMMANDS)}"
+            )
+    except (UsageError, RunError) as error:
+        print(f"fastrl: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:  # as in `fastrl envs | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    finally:
+        signal.signal(signal.SIGTERM, before)

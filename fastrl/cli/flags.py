@@ -1,0 +1,46 @@
+"""Turns option fields into flags. tyro splits the words; `fastrl.options` converts and checks the values."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import tyro
+
+from fastrl import options
+from fastrl.agents import AGENTS, family
+from fastrl.errors import UsageError
+
+_METAVARS = {int: "N", float: "X", str: "TEXT", tuple: "N [N ...]", dict: "KEY=VALUE [...]"}
+
+
+def parse(
+    prog: str, description: str, args: Sequence[str], fields: Iterable[dataclasses.Field], *positional: str
+) -> dict[str, Any]:
+    """The flags that were given, as text, and the named positional arguments."""
+    flags: list[Any] = [
+        (name, Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar=name.upper())]) for name in positional
+    ]
+    for field in fields:
+        kind = options.kind(field)
+        metavar = "|".join(get_args(kind)) if get_origin(kind) is Literal else _METAVARS.get(get_origin(kind) or kind)
+        words: Any = bool if kind is bool else list[str] if get_origin(kind) in (tuple, dict) else str
+        flag = tyro.conf.arg(help=field.metadata["help"], metavar=metavar, help_behavior_hint="")
+        flags.append((field.name, Annotated[tyro.conf.DisallowNone[words | None], flag], None))
+    parsed = tyro.cli(
+        dataclasses.make_dataclass("Flags", flags), prog=f"fastrl {prog}", description=description, args=args
+    )
+    return {name: value for name, value in vars(parsed).items() if value is not None}
+
+
+def parse_agent(prog: str, description: str, args: Sequence[str], *configs: type) -> tuple[str, dict[str, Any]]:
+    """For `fastrl PROG AGENT [flags]`, where the agent adds its own flags to those of `configs`."""
+    if not args or args[0] in ("-h", "--help"):
+        listing = "".join(f"  {name:<9}{agent.summary}\n" for name, agent in AGENTS.items())
+        print(f"usage: fastrl {prog} AGENT --env ID [OPTIONS]\n\n{description}\n\n{listing}")
+        print(f"`fastrl {prog} AGENT --help` lists an agent's options.")
+        raise SystemExit(0 if args else 2)
+    if args[0].startswith("-"):
+        raise UsageError(f"Name the agent first: fastrl {prog} {{{','.join(AGENTS)}}} --env ID.")
+    agent = family(args[0])
+    description = f"{agent.summary}. Defaults depend on the env; a run's config.toml lists them."
+    return args[0], parse(f"{prog} {args[0]}", description, args[1:], options.fields(*configs, agent.config).values())

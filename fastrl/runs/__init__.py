@@ -1,0 +1,1 @@
+"""Runs: settings, the one training loop, evaluation, and the run folder."""

@@ -1,0 +1,124 @@
+"""A run's own options, and how flags, a config file and a preset become one set of settings."""
+
+import dataclasses
+import os
+import tomllib
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from fastrl import options
+from fastrl.agents import family
+from fastrl.errors import UsageError
+from fastrl.options import option
+
+if TYPE_CHECKING:
+    from fastrl.envs.source import EnvSource
+
+FUNCTION = "<function>"  # stands in a saved file for a setting that was Python code
+
+
+@dataclasses.dataclass(frozen=True)
+class RunConfig:
+    env: str | Callable[..., Any] = option("", "A built-in, envpool or Gymnasium id, or module:Id.")
+    env_kwargs: dict[str, Any] = option({}, "Arguments for the env, such as size=20.")
+    preset: Literal["tuned", "classic"] = option("tuned", "Defaults tuned for the kind of env, or the textbook's.")
+    out: str | None = option(None, "The run folder; by default a new one under runs/.")
+    seed: int = option(0, "Seeds the envs, the weights and exploration.", low=0, high=2**63 - 1)
+
+    steps: int | None = option(None, "Stop after this many steps, summed over envs.", low=1)
+    seconds: float | None = option(None, "Stop after this much training time.", above=0)
+    target_return: float | None = option(None, "Stop once a greedy evaluation averages this.")
+
+    eval_every: int = option(10_000, "Steps between evaluations; 0 evaluates only at the end.", low=0)
+    eval_episodes: int = option(20, "Episodes in an evaluation.", low=1)
+    eval_step_limit: int = option(30_000, "An evaluation episode longer than this is an error.", low=1)
+    report_every: int = option(1000, "Steps between rows of metrics.csv.", low=1)
+    checkpoint_every: int = option(0, "Steps between checkpoints; 0 goes by time alone.", low=0)
+    checkpoint_seconds: float = option(600.0, "Most training time between checkpoints.", above=0)
+
+    num_envs: int = option(16, "Envs stepped together.", low=1, high=2**24)
+    backend: Literal["auto", "native", "envpool", "gymnasium"] = option("auto", "auto tries them in this order.")
+    subprocesses: bool = option(False, "Give each Gymnasium env a process; pays when a step is slow.")
+    device: Literal["auto", "cpu", "cuda"] = option("auto", "auto takes a GPU if there is one.")
+    precision: Literal["auto", "float32", "bf16"] = option("auto", "auto takes bf16 where it is faster.")
+    threads: int | None = option(
+        None, "For torch, envpool and kernels together; by default the usable CPUs.", low=1, high=1024
+    )
+    quiet: bool = option(False, "Print no progress.")
+
+    def __post_init__(self) -> None:
+        if self.target_return is not None and self.eval_episodes < 20:
+            raise UsageError(f"target_return needs at least 20 eval_episodes, not {self.eval_episodes}.")
+        if self.target_return is not None and not (self.eval_every or self.steps or self.seconds):
+            raise UsageError("With eval_every 0, target_return can never stop the run. Add steps or seconds.")
+        if self.subprocesses and self.backend != "gymnasium":
+            raise UsageError(f"subprocesses applies to the gymnasium backend, not to {self.backend}.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """Everything about a run, resolved."""
+
+    agent: str
+    run: RunConfig
+    config: Any  # the agent's
+    source: "EnvSource"
+
+    def table(self) -> dict[str, Any]:
+        """What config.toml holds. The folder is left out, so that the file can repeat the run in another."""
+        merged = {"agent": self.agent} | options.values(self.run) | options.values(self.config)
+        return {key: plain(value) for key, value in merged.items() if value is not None and key not in ("out", "quiet")}
+
+
+def plain(value: Any) -> Any:
+    """A setting as TOML and JSON can hold it."""
+    if isinstance(value, dict):
+        return {str(key): plain(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return value if isinstance(value, bool | int | float | str) else FUNCTION
+
+
+def read_file(path: str | os.PathLike[str]) -> dict[str, Any]:
+    try:
+        return tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    except ValueError as error:
+        raise UsageError(f"{path} is not UTF-8 TOML: {error}.") from None
+
+
+def resolve(agent: str, flags: dict[str, Any], file: str | os.PathLike[str] | None = None) -> Settings:
+    """Flags win over the file, and the file over the preset."""
+    chosen = family(agent)
+    stored = read_file(file) if file is not None else {}
+    if (named := stored.pop("agent", agent)) != agent:
+        raise UsageError(f"{file} is for the agent {named}, not {agent}.")
+    flags = options.check(flags, RunConfig, chosen.config)
+    stored = {key: value for key, value in stored.items() if key.replace("-", "_") not in flags}
+    for key, value in stored.items():
+        if FUNCTION in (value.values() if isinstance(value, dict) else [value]):
+            raise UsageError(f"In {file}, {key} was Python code, which is not saved. Pass {key}= again, from Python.")
+    given = options.check(stored, RunConfig, chosen.config) | flags
+    if not given.get("env"):
+        raise UsageError("Name an env, such as --env CartPole-v1. `fastrl envs` lists them.")
+
+    from fastrl.envs.source import find  # brings in torch, which a mistyped option should not have to wait for
+
+    backend = given.get("backend", "auto")
+    source = find(
+        given["env"],
+        "gymnasium" if backend == "auto" and given.get("subprocesses") else backend,
+        given.get("env_kwargs"),
+    )
+    merged = chosen.defaults(source.spec, given.get("preset") == "classic", given) | given | {"backend": source.backend}
+    if not given.keys() & {"steps", "seconds", "target_return"}:
+        merged["steps"] = merged["default_steps"]
+    if source.fixed_size:
+        if given.get("num_envs", source.fixed_size) != source.fixed_size:
+            raise UsageError(f"num_envs is {given['num_envs']}, but the vector env has {source.fixed_size} envs.")
+        merged["num_envs"] = source.fixed_size
+    return Settings(agent, options.build(RunConfig, merged), options.build(chosen.config, merged), source)

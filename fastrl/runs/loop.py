@@ -1,0 +1,169 @@
+"""The one training loop. Budgets, evaluation, reports and checkpoints live here, for every agent."""
+
+import contextlib
+import copy
+import math
+from collections.abc import Callable
+from typing import Any
+
+from fastrl import machine
+from fastrl.agents.base import Agent, Context
+from fastrl.errors import RunError, UsageError
+from fastrl.runs import archive, policy
+from fastrl.runs.clock import Clock
+from fastrl.runs.config import Settings
+from fastrl.runs.evaluate import MOST_ENVS, evaluate
+from fastrl.runs.folder import BEST, CHECKPOINT, POLICY, RunFolder
+from fastrl.runs.progress import Progress
+
+Callback = Callable[[dict[str, float]], Any]
+
+
+class Loop:
+    def __init__(self, settings: Settings, context: Context, agent: Agent, folder: RunFolder, clock: Clock) -> None:
+        self.settings, self.context, self.agent, self.folder, self.clock = settings, context, agent, folder, clock
+        self.config = settings.run
+        self.stopped: str | None = None  # why; a signal handler may set it
+        self._eval_env = context.make_env(min(self.config.eval_episodes, MOST_ENVS), "evaluate")
+        self._eval_env.reset()  # some backends build on their first reset, and that is start-up
+        self._rows = 0
+        self._eval_return = self._best_return = math.nan
+        self._evaluated_at = -1
+        self._unsaved_best: dict[str, Any] | None = None
+        self._first_step, self._first_second = 0, 0.0  # where this process took over
+
+    def check_budget(self) -> None:
+        config, steps, seconds = self.config, self.agent.env.steps, self.clock.seconds("train")
+        if steps >= (config.steps or math.inf) or seconds >= (config.seconds or math.inf) or self._reached_target():
+            raise UsageError(
+                f"{self.folder.path} has finished, at step {steps:,}. To go on, give a larger total --steps or "
+                "--seconds, or a higher --target-return."
+            )
+
+    def run(self, progress: Progress, callback: Callback | None = None) -> None:
+        """Trains until a budget, the target, the callback or a signal stops it, then saves."""
+        self.folder.keep_metrics(self._rows)
+        with self.clock.counting("train"):
+            try:
+                self._train(progress, callback)
+            except Exception as error:  # the weights are still the last good ones
+                self.stopped = "error"
+                if not isinstance(error.__cause__, OSError):
+                    with contextlib.suppress(RunError):
+                        self.save()
+                raise
+            self.save()
+
+    def _train(self, progress: Progress, callback: Callback | None) -> None:
+        config, env = self.config, self.agent.env
+        periods = (config.eval_every, config.report_every, config.checkpoint_every)
+        next_eval, next_report, next_save = (_after(env.steps, period) for period in periods)
+        saved_at = self.clock.seconds("train")
+        while not self.stopped:
+            self.agent.iterate()
+            self.context.phases.enter("loop")
+            steps, seconds = env.steps, self.clock.seconds("train")
+            if steps >= (config.steps or math.inf):
+                self.stopped = "steps"
+            elif seconds >= (config.seconds or math.inf):
+                self.stopped = "seconds"
+            if steps >= next_eval or self.stopped in ("steps", "seconds"):
+                next_eval = _after(steps, config.eval_every)
+                self._evaluate()
+            if steps >= next_report or self._evaluated_at == steps or self.stopped:
+                next_report = _after(steps, config.report_every)
+                row = self._row()
+                self.folder.append_metrics(row)
+                self._rows += 1
+                if callback and callback(row) and not self.stopped:
+                    self.stopped = "callback"
+            if progress.due() or self.stopped:
+                progress.show(self._row() | {"eval_return": self._eval_return}, self._fraction())
+            if not self.stopped and (steps >= next_save or seconds >= saved_at + config.checkpoint_seconds):
+                next_save = _after(steps, config.checkpoint_every)
+                self.save()
+                saved_at = self.clock.seconds("train")
+
+    def _evaluate(self) -> None:
+        config, actor = self.config, self.agent.actor
+        with self.clock.counting("eval"):
+            returns = evaluate(
+                actor, self._eval_env, config.eval_episodes, config.eval_step_limit, lambda: self.stopped == "signal"
+            )
+        if returns is None:
+            return
+        self._eval_return, self._evaluated_at = float(returns.mean()), self.agent.env.steps
+        if not self._eval_return <= self._best_return:
+            self._best_return, self._unsaved_best = self._eval_return, copy.deepcopy(actor.state_dict())
+        if self._reached_target():
+            self.stopped = "target"
+
+    def _reached_target(self) -> bool:
+        return self.config.target_return is not None and self._eval_return >= self.config.target_return
+
+    def _fraction(self) -> float | None:
+        spent = ((self.agent.env.steps, self.config.steps), (self.clock.seconds("train"), self.config.seconds))
+        shares = [min(1.0, used / budget) for used, budget in spent if budget]
+        return 1.0 if self.stopped == "target" else max(shares, default=None)
+
+    def _counters(self) -> dict[str, float]:
+        steps, seconds = self.agent.env.steps, self.clock.seconds("train")
+        speed = (steps - self._first_step) / (seconds - self._first_second)
+        return {"env_steps": steps, "updates": self.agent.updates, "train_seconds": seconds, "steps_per_second": speed}
+
+    def _row(self) -> dict[str, float]:
+        fresh = self._evaluated_at == self.agent.env.steps
+        return self._counters() | {"eval_return": self._eval_return if fresh else math.nan} | self.agent.metrics()
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "agent": self.settings.agent,
+            "env": self.settings.source.spec.name,
+            "seed": self.config.seed,
+            **self._counters(),
+            "startup_seconds": self.clock.seconds("startup"),
+            "eval_seconds": self.clock.seconds("eval"),
+            "eval_return": None if math.isnan(self._eval_return) else self._eval_return,
+            "best_eval_return": None if math.isnan(self._best_return) else self._best_return,
+            "reached_target": self._reached_target(),
+            "stopped_by": self.stopped,
+            "backend": self.config.backend,
+            "device": self.context.device.type,
+            "precision": self.agent.precision,
+            "threads": self.context.threads,
+            "versions": machine.versions(),
+        }
+
+    def save(self) -> None:
+        """The checkpoint goes last, so the files that it counts on are never older than it is."""
+        path = self.folder.path
+        policy.save(path / POLICY, self.settings, self.agent.actor.state_dict())
+        if self._unsaved_best:
+            policy.save(path / BEST, self.settings, self._unsaved_best)
+            self._unsaved_best = None
+        loop = {
+            "rows": self._rows,
+            "seconds": {account: self.clock.seconds(account) for account in self.clock.totals},
+            "evaluation": [self._eval_return, self._best_return, self._evaluated_at],
+            "eval_env": self._eval_env.state_dict(),
+        }
+        state = {"settings": self.settings.table(), "loop": loop, "agent": self.agent.state_dict()}
+        archive.save(path / CHECKPOINT, "checkpoint", state)
+
+    def restore(self, state: dict[str, Any]) -> None:
+        loop = state["loop"]
+        self.agent.load_state_dict(state["agent"])
+        self._eval_env.load_state_dict(loop["eval_env"])
+        self._rows = loop["rows"]
+        self._eval_return, self._best_return, self._evaluated_at = loop["evaluation"]
+        for account, seconds in loop["seconds"].items():
+            self.clock.totals[account] += seconds
+        self._first_step, self._first_second = self.agent.env.steps, self.clock.seconds("train")
+
+    def close(self) -> None:
+        self._eval_env.close()
+
+
+def _after(steps: int, period: int) -> float:
+    """The first multiple of `period` above `steps`; never, if the period is 0."""
+    return (steps // period + 1) * period if period else math.inf

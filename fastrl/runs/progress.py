@@ -1,0 +1,53 @@
+"""Progress on standard error: a live bar in a terminal or a notebook, and plain lines in a log."""
+
+import math
+import time
+
+from rich import progress
+from rich.console import Console
+
+_BAR_SECONDS, _LINE_SECONDS = 0.25, 5.0
+
+
+class Progress:
+    def __init__(self, title: str, quiet: bool) -> None:
+        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=quiet)
+        self._title, self._bar = title, None
+        if not quiet and (self._console.is_terminal or self._console.is_jupyter):
+            text = progress.TextColumn("{task.description}", markup=False)
+            self._bar = progress.Progress(progress.BarColumn(12), text, console=self._console, auto_refresh=False)
+            self._task = self._bar.add_task("")
+        self._period = math.inf if quiet else _BAR_SECONDS if self._bar else _LINE_SECONDS
+        self._next = time.perf_counter() + self._period
+
+    def __enter__(self) -> "Progress":
+        self.say(self._title)
+        if self._bar:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar:
+            self._bar.stop()
+
+    def say(self, text: str) -> None:
+        self._console.print(text)
+
+    def due(self) -> bool:
+        return time.perf_counter() >= self._next
+
+    def show(self, row: dict[str, float], fraction: float | None) -> None:
+        self._next = time.perf_counter() + self._period
+        parts = [
+            f"{row['env_steps']:,} steps",
+            f"{row['steps_per_second']:,.0f} steps/s",
+            f"{row['train_seconds']:.1f} s",
+        ]
+        for label, key in (("return", "return_mean"), ("eval", "eval_return")):
+            if not math.isnan(row[key]):
+                parts.append(f"{label} {row[key]:,.2f}")
+        if self._bar:
+            total = None if fraction is None else 1.0
+            self._bar.update(self._task, description="  ".join(parts), completed=fraction, total=total, refresh=True)
+        else:
+            self.say("  ".join(parts))
