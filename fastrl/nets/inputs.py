@@ -1,11 +1,15 @@
 """From observations to a network's inputs: running normalisation for numbers, and fast paths for pixels."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fastrl import kernels
 from fastrl.kernels import kernel
+from fastrl.envs.spec import Spec
+from fastrl.nets import sparse
 
 
 class Encoder(nn.Module):
@@ -59,41 +63,49 @@ class Normalizer(Encoder):
 
 
 class Blocks(Encoder):
-    """Images as channels-last 4x4 blocks, [B, 16 C, H / 4, W / 4], less a fixed background.
+    """Images as channels-last 4x4 blocks, [B, 16 C, H / 4, W / 4].
 
     An 8x8 convolution of stride 4 over pixels is a 2x2 one over blocks, which CPUs and GPUs run several times faster.
     Pixels are divided by 256, so they are exact in bf16.
     """
 
-    background: Tensor
-
-    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, subtract_background: bool) -> None:
+    def __init__(self, spec: Spec, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__()
-        self.dtype, self.subtract_background = dtype, subtract_background
-        self.register_buffer("background", torch.zeros(shape[1] // 4, shape[2] // 4, 16 * shape[0]))
-        self._fast = kernels.serve(torch.device("cpu")) and shape[2] % 4 == 0
+        self.dtype, self._scale = dtype, 1 / 256 if spec.pixels else 1.0
+        self.fast = kernels.serve(device) and spec.pixels and spec.shape[2] % 4 == 0
 
-    def _blocks(self, obs: Tensor) -> Tensor:
-        rows, columns, _ = self.background.shape
-        cut = obs[:, :, : 4 * rows, : 4 * columns].unflatten(3, (columns, 4)).unflatten(2, (rows, 4))
-        return cut.permute(0, 2, 4, 1, 3, 5).flatten(3)
-
-    def forward(self, obs: Tensor) -> Tensor:
-        if self._fast and obs.is_cpu and obs.dtype == torch.uint8:
-            out = torch.empty(len(obs), *self.background.shape, dtype=self.dtype)
+    def forward(self, obs: Tensor) -> Any:
+        count, channels, height, width = obs.shape
+        if self.fast:
+            out = torch.empty(count, height // 4, width // 4, 16 * channels, dtype=self.dtype)
             bits = out.view(torch.uint16 if self.dtype == torch.bfloat16 else torch.uint32).flatten(1)
-            _blocks(obs.contiguous().numpy().view(np.uint32), self.background.numpy().ravel(), bits.numpy())
+            _blocks(obs.contiguous().numpy().view(np.uint32), bits.numpy())
         else:
-            out = ((self._blocks(obs) - self.background) / (256 if obs.dtype == torch.uint8 else 1)).to(self.dtype)
+            cut = obs[:, :, : height // 4 * 4, : width // 4 * 4].unflatten(3, (-1, 4)).unflatten(2, (-1, 4))
+            out = cut.permute(0, 2, 4, 1, 3, 5).flatten(3).to(self.dtype) * self._scale
         return out.permute(0, 3, 1, 2)
 
+
+class Foreground(Blocks):
+    """The blocks of an image's difference from the usual picture. On the CPU, just the `Cells` that are not zero."""
+
+    background: Tensor
+
+    def __init__(self, spec: Spec, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(spec, device, dtype)
+        self.register_buffer("background", torch.zeros(spec.shape, dtype=torch.uint8 if spec.pixels else torch.float32))
+
+    def forward(self, obs: Tensor) -> Any:
+        if self.fast:
+            return sparse.pixel_cells(obs.contiguous().numpy(), self.background.numpy())
+        return super().forward(obs.to(self.dtype) - self.background)
+
     def update(self, obs: Tensor) -> None:
-        if self.subtract_background:
-            self.background.copy_(self._blocks(obs).median(0).values)
+        self.background.copy_(obs.median(0).values)
 
 
 @kernel
-def _blocks(quads: np.ndarray, background: np.ndarray, out: np.ndarray) -> None:
+def _blocks(quads: np.ndarray, out: np.ndarray) -> None:
     """`quads` is the images as words of four pixels. `out` takes float32 bits, or their upper half, which is bf16."""
     _, channels, height, columns = quads.shape
     moved = np.empty((height // 4, columns, 4 * channels), np.uint32)
@@ -104,6 +116,6 @@ def _blocks(quads: np.ndarray, background: np.ndarray, out: np.ndarray) -> None:
                 for column in range(columns):
                     for line in range(4):
                         moved[row, column, 4 * channel + line] = quads[image, channel, 4 * row + line, column]
+        bits = out[image]
         for i in range(len(pixels)):
-            value = np.float32((np.float32(pixels[i]) - background[i]) * np.float32(1 / 256))
-            out[image, i] = value.view(np.uint32) >> drop
+            bits[i] = np.float32(np.float32(pixels[i]) * np.float32(1 / 256)).view(np.uint32) >> drop

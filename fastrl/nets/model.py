@@ -21,8 +21,8 @@ def seeded(seed: int) -> Iterator[None]:
 class Model:
     """Derivatives by autograd, for any module on any device.
 
-    `half` names a submodule that computes in bf16. It must hold the module's first parameters, and reads a bf16 copy of
-    them, which is cheaper than autocast's cast at every use. `extra` appends parameters that the module never sees.
+    `half` names a submodule that computes in bf16. It reads a bf16 copy of the parameters, which is cheaper than
+    autocast's cast at every use. `extra` appends parameters that the module never sees.
     """
 
     def __init__(self, module: nn.Module, device: torch.device, half: nn.Module | None = None, extra: int = 0) -> None:
@@ -33,11 +33,10 @@ class Model:
         self.grad = torch.zeros_like(self.params)
         self._masters, self._grads = self.split(self.params), self.split(self.grad)
         halves = {id(weight) for weight in half.parameters()} if half else set()
-        half_size = sum(weight.numel() for weight in self._weights.values() if id(weight) in halves)
-        self._half = torch.zeros(half_size, dtype=torch.bfloat16, device=device)
+        self._half = torch.zeros_like(self.params, dtype=torch.bfloat16) if halves else None
         for weight, master in zip(self._weights.values(), self._masters, strict=True):
             master.copy_(weight.detach())
-            source = self._half if id(weight) in halves else self.params
+            source = self._half if self._half is not None and id(weight) in halves else self.params
             weight.data = source.as_strided(master.shape, master.stride(), master.storage_offset())
         self.refresh()
 
@@ -51,8 +50,8 @@ class Model:
 
     def refresh(self) -> None:
         """To be called after `params` has changed."""
-        if self._half.shape[0]:
-            self._half.copy_(self.params[: self._half.shape[0]])
+        if self._half is not None:
+            self._half.copy_(self.params)
 
     def __call__(self, x: Tensor) -> Tensor:
         with torch.no_grad():

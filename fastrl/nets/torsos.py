@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fastrl.errors import UsageError
+from fastrl.nets import sparse
 
 
 class _Features(nn.Module):
@@ -16,10 +17,10 @@ class _Features(nn.Module):
         return x.permute(0, 2, 3, 1).flatten(1)
 
 
-def _convolutions(channels: int, *layers: tuple[int, int, int], padding: int = 0) -> nn.Sequential:
+def _convolutions(channels: int, *layers: tuple[int, int, int], padding: int = 0, bias: bool = True) -> nn.Sequential:
     stack = nn.Sequential()
     for outputs, size, stride in layers:
-        stack.extend([nn.Conv2d(channels, outputs, size, stride, padding), nn.ReLU(inplace=True)])
+        stack.extend([nn.Conv2d(channels, outputs, size, stride, padding, bias=bias), nn.ReLU(inplace=True)])
         channels = outputs
     return stack.append(_Features()).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
@@ -33,10 +34,27 @@ def nature(shape: tuple[int, ...]) -> nn.Sequential:
     return _convolutions(shape[0], (32, 2, 1), (64, 4, 2), (64, 3, 1))
 
 
-def compact(shape: tuple[int, ...]) -> nn.Sequential:
-    """16x8x8/4, 32x4x4/2, 32x3x3/2 and layer norm, reading `Blocks`: about a quarter of the Nature network's work."""
-    stack = _convolutions(shape[0], (16, 2, 1), (32, 4, 2), (32, 3, 2))
-    return stack.append(nn.LayerNorm(width(stack, shape)))
+class Compact(nn.Module):
+    """16x8x8/4, 32x4x4/2, 32x3x3/2 and layer norm, reading `Blocks` or their `Cells`. No biases, so zeros stay zeros."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.stack = _convolutions(shape[0], (16, 2, 1), (32, 4, 2), (32, 3, 2), bias=False)
+        self._layers = [layer for layer in self.stack if isinstance(layer, nn.Conv2d)]
+        for layer in self._layers:
+            nn.init.kaiming_uniform_(layer.weight)
+
+    def forward(self, x: Tensor | sparse.Cells) -> Tensor:
+        if isinstance(x, Tensor):
+            h = self.stack(x)
+        else:
+            h = sparse.convolve(
+                x, [layer.weight for layer in self._layers], [layer.stride[0] for layer in self._layers]
+            )
+        return torch.layer_norm(h, h.shape[1:])
+
+
+BUILT_IN = {"fruit": fruit, "nature": nature, "compact": Compact}
 
 
 def own(factory: Callable[..., nn.Module], shape: tuple[int, ...], outputs: int) -> nn.Module:

@@ -11,7 +11,7 @@ from fastrl.agents.dqn.config import QConfig
 from fastrl.envs.spec import Spec
 from fastrl.errors import UsageError
 from fastrl.nets import torsos
-from fastrl.nets.inputs import Blocks, Encoder, Normalizer
+from fastrl.nets.inputs import Blocks, Encoder, Foreground, Normalizer
 from fastrl.nets.mlp import Dense, Mlp, make_model
 from fastrl.nets.model import Model, seeded
 from fastrl.seeding import derive
@@ -25,24 +25,28 @@ class HeadedNetwork(nn.Module):
 
     def __init__(self, torso: nn.Module, features: int, hidden: tuple[int, ...], config: QConfig, actions: int) -> None:
         super().__init__()
-        self.heads, self.streams = config.heads, 1 + config.dueling
-        self.body = nn.Sequential(torso)
+        self.heads, self.torso, self.streams = config.heads, torso, nn.Sequential()
         for index, width in enumerate(hidden):
-            self.body.extend(
-                [Dense(features, width, self.heads * self.streams, split=index > 0), nn.ReLU(inplace=True)]
-            )
+            layer = Dense(features, width, config.heads * (1 + config.dueling), split=index > 0)
+            self.streams.extend([layer, nn.ReLU(inplace=True)])
             features = width
         self.split = bool(hidden)
         self.advantage = Dense(features, actions, self.heads, self.split)
         self.value = Dense(features, 1, self.heads, self.split) if config.dueling else None
 
     def forward(self, x: Tensor) -> Tensor:
-        h = self.body(x.to(next(self.body.parameters(), x).dtype)).float()
+        h = _apply(self.streams, _apply(self.torso, x)).float()
         if self.value is None:
             return self.advantage(h)
         for_advantage, for_value = h.chunk(2, dim=1) if self.split else (h, h)
         advantage = self.advantage(for_advantage).unflatten(1, (self.heads, -1))
         return torch.cat([advantage, self.value(for_value)[..., None]], dim=2).flatten(1)
+
+
+def _apply(part: nn.Module, x: Any) -> Tensor:
+    """Runs a part in its own precision."""
+    weight = next(part.parameters(), None)
+    return part(x.to(weight.dtype) if weight is not None and isinstance(x, Tensor) else x)
 
 
 class QFunction:
@@ -65,7 +69,8 @@ class QFunction:
                 f"The {net} network needs {needs}, but {self.spec.name} has observations of shape {shape}."
             )
         if least > 1:
-            return Blocks(shape, self.dtype, net == "compact"), (16 * shape[0], shape[1] // 4, shape[2] // 4)
+            encoder = (Foreground if net == "compact" else Blocks)(self.spec, self.device, self.dtype)
+            return encoder, (16 * shape[0], shape[1] // 4, shape[2] // 4)
         return (Normalizer(shape, clip=None) if self.config.normalize else Encoder()), shape
 
     def build(self, seed: int) -> Model:
@@ -77,15 +82,17 @@ class QFunction:
             if callable(config.net):
                 torso, hidden = torsos.own(config.net, shape, config.hidden[-1] if config.hidden else 64), ()
             else:
-                torso, hidden = getattr(torsos, config.net)(shape), config.hidden
+                torso, hidden = torsos.BUILT_IN[config.net](shape), config.hidden
             module = HeadedNetwork(torso, torsos.width(torso, shape), hidden, config, actions)
-        return make_model(module, self.device, module.body if self.dtype == torch.bfloat16 else None)
+        sparse = isinstance(self.encode, Foreground) and self.encode.fast  # those kernels take float32
+        half = nn.ModuleList([module.streams] if sparse else [torso, module.streams])
+        return make_model(module, self.device, half if self.dtype == torch.bfloat16 else None)
 
     @property
     def torso_size(self) -> int:
         """How many of the flat parameters come before the value and advantage streams part."""
         module: Any = self.online.module
-        torso = module.layers[:-1] if isinstance(module, Mlp) else module.body[0]
+        torso = module.layers[:-1] if isinstance(module, Mlp) else module.torso
         return sum(weight.numel() for weight in torso.parameters() if weight.requires_grad)
 
     def q(self, out: Tensor) -> Tensor:
