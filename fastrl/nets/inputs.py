@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from fastrl import kernels
-from fastrl.kernels import kernel
 from fastrl.envs.spec import Spec
+from fastrl.kernels import kernel
 from fastrl.nets import sparse
 
 

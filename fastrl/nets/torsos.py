@@ -41,8 +41,6 @@ class Compact(nn.Module):
         super().__init__()
         self.stack = _convolutions(shape[0], (16, 2, 1), (32, 4, 2), (32, 3, 2), bias=False)
         self._layers = [layer for layer in self.stack if isinstance(layer, nn.Conv2d)]
-        for layer in self._layers:
-            nn.init.kaiming_uniform_(layer.weight)
 
     def forward(self, x: Tensor | sparse.Cells) -> Tensor:
         if isinstance(x, Tensor):
@@ -51,7 +49,7 @@ class Compact(nn.Module):
             h = sparse.convolve(
                 x, [layer.weight for layer in self._layers], [layer.stride[0] for layer in self._layers]
             )
-        return torch.layer_norm(h, h.shape[1:])
+        return torch.layer_norm(h, h.shape[1:], eps=1e-10)  # sparse features are small
 
 
 BUILT_IN = {"fruit": fruit, "nature": nature, "compact": Compact}

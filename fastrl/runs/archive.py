@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -19,16 +20,21 @@ FORMAT = 1
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Gives a path to write to, which then replaces `path` in one step. A crash or a full disk leaves the old file."""
-    partial = path.with_name(f".{path.name}.partial")
+    # A folder, because safetensors makes a temporary file of its own. The next write clears what a crash left in it.
+    partial = path.parent / ".partial" / path.name
     try:
+        partial.parent.mkdir(exist_ok=True)
+        partial.touch()
+        usual_mode = partial.stat().st_mode
         yield partial
+        partial.chmod(usual_mode)
         with partial.open("r+b") as file:
             os.fsync(file.fileno())
         partial.replace(path)
     except (OSError, SafetensorError) as error:
         raise RunError(f"Cannot write {path}, which is left as it was: {error}") from error
     finally:
-        partial.unlink(missing_ok=True)
+        shutil.rmtree(partial.parent, ignore_errors=True)
 
 
 def save(path: Path, kind: str, state: dict[str, Any]) -> None:

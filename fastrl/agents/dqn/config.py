@@ -84,8 +84,8 @@ _CLASSIC_DEEP_SEA = _CLASSIC_BOOTDQN | {  # bsuite's agent
 }
 
 _PIXELS = {
-    "n_step": 5, "lr": 4e-4, "optimizer_eps": 1e-5, "replay_ratio": 4.0, "replay": "uniform", "capacity": 200_000,
-    "warmup_steps": 5000, "target_every": 4000, "epsilon_end": 0.01, "epsilon_steps": 60_000, "beta_steps": 1_000_000,
+    "n_step": 8, "lr": 4e-4, "optimizer_eps": 1e-5, "replay_ratio": 5.0, "alpha": 0.5, "capacity": 200_000,
+    "warmup_steps": 3000, "target_every": 2000, "epsilon_end": 0.01, "epsilon_steps": 30_000, "beta_steps": 1_000_000,
     "num_envs": 32, "default_steps": 1_000_000, "eval_every": 25_000, "report_every": 5000,
 }
 _TUNED = {
@@ -124,7 +124,7 @@ def _network(spec: "Spec", classic: bool, given: dict[str, Any]) -> dict[str, An
     settings = {"net": net, "separate": False, "normalize": False}
     if net == "nature":  # its updates, not the env, take the time, so they get every thread
         return settings | {"hidden": (512,), "overlap": False}
-    return settings | ({} if callable(net) else {"hidden": (100,) if net == "fruit" else (128,)})
+    return settings | ({} if callable(net) else {"hidden": (100,) if net == "fruit" else (256,)})
 
 
 def _priorities(settings: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:

@@ -16,29 +16,32 @@ from fastrl.nets.mlp import Dense, Mlp, make_model
 from fastrl.nets.model import Model, seeded
 from fastrl.seeding import derive
 
+_LAST_GAIN = 0.3  # small first values, so that the first updates do not kill ReLUs to get rid of them
+
 
 class HeadedNetwork(nn.Module):
-    """A torso, then a stream for each head, or two with dueling. The outputs are [B, K * (A + dueling)].
+    """A torso, then hidden layers for each head. The outputs are [B, K * (A + dueling)].
 
-    The last layer stays in float32: bf16 cannot resolve the small gaps between the values of actions.
+    With dueling, the value and the advantages each get hidden layers of their own, except in the compact network,
+    where an advantage stream's ReLUs die. The last layer stays in float32: bf16 cannot resolve the gaps between actions.
     """
 
     def __init__(self, torso: nn.Module, features: int, hidden: tuple[int, ...], config: QConfig, actions: int) -> None:
         super().__init__()
         self.heads, self.torso, self.streams = config.heads, torso, nn.Sequential()
+        self.twin_streams = config.dueling and bool(hidden) and config.net != "compact"
         for index, width in enumerate(hidden):
-            layer = Dense(features, width, config.heads * (1 + config.dueling), split=index > 0)
+            layer = Dense(features, width, config.heads * (1 + self.twin_streams), split=index > 0)
             self.streams.extend([layer, nn.ReLU(inplace=True)])
             features = width
-        self.split = bool(hidden)
-        self.advantage = Dense(features, actions, self.heads, self.split)
-        self.value = Dense(features, 1, self.heads, self.split) if config.dueling else None
+        self.advantage = Dense(features, actions, self.heads, bool(hidden), gain=_LAST_GAIN)
+        self.value = Dense(features, 1, self.heads, bool(hidden), gain=_LAST_GAIN) if config.dueling else None
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Any) -> Tensor:
         h = _apply(self.streams, _apply(self.torso, x)).float()
         if self.value is None:
             return self.advantage(h)
-        for_advantage, for_value = h.chunk(2, dim=1) if self.split else (h, h)
+        for_advantage, for_value = h.chunk(2, dim=1) if self.twin_streams else (h, h)
         advantage = self.advantage(for_advantage).unflatten(1, (self.heads, -1))
         return torch.cat([advantage, self.value(for_value)[..., None]], dim=2).flatten(1)
 
@@ -92,8 +95,11 @@ class QFunction:
     def torso_size(self) -> int:
         """How many of the flat parameters come before the value and advantage streams part."""
         module: Any = self.online.module
-        torso = module.layers[:-1] if isinstance(module, Mlp) else module.torso
-        return sum(weight.numel() for weight in torso.parameters() if weight.requires_grad)
+        if isinstance(module, Mlp):
+            shared = module.layers[:-1]
+        else:
+            shared = module.torso if module.twin_streams else nn.ModuleList([module.torso, module.streams])
+        return sum(weight.numel() for weight in shared.parameters() if weight.requires_grad)
 
     def q(self, out: Tensor) -> Tensor:
         """A network's outputs as Q-values [B, K, A]."""
