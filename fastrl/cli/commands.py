@@ -44,7 +44,8 @@ def _report(execute: Callable[[], start.Run], quiet: bool) -> None:
         summary = run.summary
         score = "" if summary["eval_return"] is None else f"eval return {summary['eval_return']:,.2f} after "
         print(
-            f"{'Reached the target: ' if summary['reached_target'] else 'Finished: '}{score}{summary['env_steps']:,} steps "
+            f"{'Reached the target' if summary['reached_target'] else 'Finished'}: "
+            f"{score}{summary['env_steps']:,} steps "
             f"and {summary['train_seconds']:,.2f} s of training ({summary['steps_per_second']:,.0f} steps/s). "
             f"Saved in {run.path}"
         )

@@ -139,9 +139,9 @@ def _forward(
             for out_y in range(rows[y, 0], rows[y, 1]):
                 for out_x in range(columns[x, 0], columns[x, 1]):
                     tap, place = (y - out_y * stride) * size + x - out_x * stride, out_y * width + out_x
-                    touched[place] = True
+                    touched[place], row = True, tap * inputs + group * CELL
                     for part in range(groups):
-                        _add_product(sums, place * groups + part, values, cell, matrix, tap * inputs + group * CELL, part * CELL)
+                        _add_product(sums, place * groups + part, values, cell, matrix, row, part * CELL)
         for out_y in range(height):
             for out_x in range(width):
                 place = out_y * width + out_x
@@ -161,7 +161,7 @@ def _backward(
     out_starts: ndarray, out_places: ndarray, out_values: ndarray, out_shape: tuple[int, int, int],
     signal: ndarray, grad: ndarray, below: ndarray,
 ) -> None:
-    """From the `signal` at the output cells, adds to `grad` and fills the signal at the input cells, if `below` has room.
+    """From the `signal` at the output cells, adds to `grad`, and fills any rows of `below` with that at the inputs.
 
     `weight` is [size, size, outputs, inputs] and `grad` [size, size, inputs, outputs].
     """
@@ -184,8 +184,8 @@ def _backward(
                         at, row, column = place * groups + part, tap * inputs + group * CELL, part * CELL
                         arriving = load(gated, at, 0, CELL, CELL)
                         for i in range(CELL):
-                            grown = add_scaled(load(total, row + i, column, CELL, CELL), values[np.uint64(cell), i], arriving)
-                            store(total, row + i, column, CELL, grown)
+                            so_far, value = load(total, row + i, column, CELL, CELL), values[np.uint64(cell), i]
+                            store(total, row + i, column, CELL, add_scaled(so_far, value, arriving))
                         if len(below):
                             _add_product(below, cell, gated, at, matrix, tap * outputs + column, group * CELL)
 # fmt: on

@@ -35,7 +35,7 @@ def nature(shape: tuple[int, ...]) -> nn.Sequential:
 
 
 class Compact(nn.Module):
-    """16x8x8/4, 32x4x4/2, 32x3x3/2 and layer norm, reading `Blocks` or their `Cells`. No biases, so zeros stay zeros."""
+    """16x8x8/4, 32x4x4/2, 32x3x3/2 and layer norm, reading `Blocks` or their `Cells`. It has no biases."""
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()

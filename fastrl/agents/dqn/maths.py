@@ -60,7 +60,7 @@ def td_gradient(
 ) -> float:
     """The functions above and their derivative in one pass, from raw outputs [B, K * (A + dueling)].
 
-    Returns the mean loss, and fills its gradient and each transition's mean |error|. `prior` is [slots, K, A], or empty.
+    Returns the mean loss, and fills its gradient and each row's mean |error|. `prior` is [slots, K, A], or empty.
     """
     size, heads = mask.shape
     width = out.shape[1] // heads

@@ -23,7 +23,7 @@ class HeadedNetwork(nn.Module):
     """A torso, then hidden layers for each head. The outputs are [B, K * (A + dueling)].
 
     With dueling, the value and the advantages each get hidden layers of their own, except in the compact network,
-    where an advantage stream's ReLUs die. The last layer stays in float32: bf16 cannot resolve the gaps between actions.
+    where an advantage stream's ReLUs die. The last layer stays in float32: bf16 cannot tell close actions apart.
     """
 
     def __init__(self, torso: nn.Module, features: int, hidden: tuple[int, ...], config: QConfig, actions: int) -> None:

@@ -1,0 +1,28 @@
+import contextlib
+
+import pytest
+import torch
+from hypothesis import settings
+
+from fastrl import kernels
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _seeded_in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["kernels", "torch"])
+def either_path(request):
+    """Runs a test on the CPU's kernels, and again on the torch code that other devices use."""
+    with kernels.disabled() if request.param == "torch" else contextlib.nullcontext():
+        yield
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")

@@ -1,0 +1,116 @@
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from gymnasium.utils.env_checker import check_env
+
+from fastrl import UsageError, kernels
+from fastrl.envs.source import find
+from fastrl.envs.tasks import TASKS
+
+
+def make(name, num_envs, seed=0, **kwargs):
+    return find(name, "native", kwargs).make(num_envs, seed)
+
+
+def random_actions(env):
+    if env.spec.discrete:
+        return torch.randint(env.spec.action_size, (env.num_envs,))
+    return torch.randn(env.num_envs, 1) * 2
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("name", TASKS)
+def test_passes_gymnasiums_checker(name):
+    check_env(gymnasium.make(f"fastrl/{name}").unwrapped)
+
+
+@pytest.mark.parametrize("name", TASKS)
+def test_kernel_matches_tensor_path(name):
+    fast = make(name, 7, max_episode_steps=25)
+    with kernels.disabled():
+        plain = make(name, 7, max_episode_steps=25)
+    torch.testing.assert_close(fast.reset(), plain.reset())
+    for _ in range(200):
+        actions = random_actions(fast)
+        ours, theirs = fast.step(actions), plain.step(actions)
+        torch.testing.assert_close(ours[:4], theirs[:4])
+        torch.testing.assert_close(ours.final_obs[ours.done], theirs.final_obs[ours.done])
+    np.testing.assert_allclose(fast.episodes.recent(), plain.episodes.recent(), atol=1e-4)
+
+
+def test_fruit_starts_cover_their_ranges():
+    obs = make("Fruit-v0", 4000).reset()
+    assert obs.shape == (4000, 1, 10, 10) and obs.dtype == torch.float32
+    assert (obs[:, 0, 0].sum(1) == 1).all() and (obs[:, 0, 9].sum(1) == 3).all() and obs.sum() == 4 * 4000
+    assert obs[:, 0, 0].argmax(1).bincount().min() > 330
+    assert (obs[:, 0, 9].argmax(1) + 1).unique().tolist() == list(range(1, 9))
+
+
+@pytest.mark.parametrize("chase", [True, False])
+def test_fruit_pays_on_the_eighth_step_and_can_always_be_won(either_path, chase):
+    env = make("Fruit-v0", 500)
+    obs = env.reset()
+    column = obs[:, 0, 0].argmax(1)
+    for t in range(8):
+        basket = obs[:, 0, 9].argmax(1) + 1
+        step = env.step((column - basket).sign() + 1 if chase else torch.zeros(500, dtype=torch.long))
+        assert (step.terminated == (t == 7)).all() and (t == 7 or not step.reward.any())
+        obs = step.obs
+    assert (step.reward == (1 if chase else torch.where(column <= 2, 1, -1))).all()
+    assert (step.final_obs[:, 0, 8].argmax(1) == column).all()
+
+
+def test_deep_sea_has_one_best_path_whatever_the_seed():
+    paths = torch.arange(64)[:, None] >> torch.arange(6) & 1
+
+    def returns(seed, **kwargs):
+        env = make("DeepSea-v0", 64, seed, size=6, **kwargs)
+        env.reset()
+        total = sum(env.step(paths[:, t].clone()).reward.double() for t in range(6))
+        assert env.episodes.recent()[:, 1].tolist() == [6] * 64
+        return total
+
+    best, second = returns(0).topk(2).values
+    assert (best, second) == (pytest.approx(0.99), 0)
+    assert returns(0).argmax() == returns(1).argmax() != returns(0, mapping_seed=1).argmax()
+
+
+@pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1"])
+def test_matches_gymnasium_step_for_step(either_path, name):
+    ours, theirs = make(name, 1), gymnasium.make(name)
+    assert (ours.task.observation_space, ours.task.action_space) == (theirs.observation_space, theirs.action_space)
+    ours.reset()
+    for _ in range(3):
+        theirs.reset()
+        done = False
+        while not done:
+            theirs.unwrapped.state = ours.state[0].numpy().copy()
+            action = random_actions(ours)
+            step = ours.step(action)
+            obs, reward, terminated, truncated, _ = theirs.step(action.numpy()[0])
+            done = terminated or truncated
+            assert (bool(step.terminated), bool(step.done)) == (terminated, done)
+            np.testing.assert_allclose((step.final_obs if done else step.obs)[0], obs, atol=1e-6)
+            assert float(step.reward) == pytest.approx(reward, abs=1e-5)
+
+
+def test_vector_env_resets_on_the_step_after_an_end():
+    envs = gymnasium.wrappers.vector.RecordEpisodeStatistics(gymnasium.make_vec("fastrl/Fruit-v0", 16))
+    first, _ = envs.reset(seed=1)
+    kept = first.copy()
+    steps = [envs.step(np.ones(16, int)) for _ in range(17)]
+    assert [bool(step[2].all()) for step in steps] == [t in (7, 16) for t in range(17)]
+    assert (steps[7][0][:, 0, 8].sum(1) == 1).all() and (steps[8][0][:, 0, 0].sum(1) == 1).all()
+    assert not steps[8][1].any() and (steps[16][4]["episode"]["l"] == 8).all()
+    assert envs.observation_space.contains(first)
+    np.testing.assert_array_equal(first, kept)
+    np.testing.assert_array_equal(envs.reset(seed=1)[0], kept)
+    with pytest.raises(ValueError, match="from 0 to 2"):
+        envs.step(np.full(16, 3))
+
+
+@pytest.mark.parametrize("kwargs", [{"size": 2}, {"size": "ten"}, {"sise": 10}])
+def test_bad_arguments_are_named(kwargs):
+    with pytest.raises(UsageError, match=next(iter(kwargs))):
+        make("Fruit-v0", 1, **kwargs)

@@ -1,0 +1,55 @@
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fastrl import kernels
+from fastrl.envs.spec import Spec
+from fastrl.nets.inputs import Blocks, Foreground, Normalizer
+from fastrl.nets.torsos import Compact
+from tests.toys import CPU
+
+
+def images(*shape):
+    return Spec.of("toy", spaces.Box(0, 255, shape, np.uint8), spaces.Discrete(2))
+
+
+def test_normalizer_matches_statistics_of_everything_seen():
+    normalizer, data = Normalizer((3,)), torch.randn(1000, 3) * torch.tensor([1e-3, 10, 0]) + torch.tensor([0, 1e4, 7])
+    for part in data.split(130):
+        normalizer.update(part)
+    torch.testing.assert_close(normalizer.mean, data.double().mean(0))
+    torch.testing.assert_close(normalizer.variance, data.double().var(0, correction=0))
+    assert normalizer(torch.tensor([[1.0, 0, 8]])).tolist() == [[10, -10, 1]]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(4, 84, 84), (3, 38, 41)])
+def test_a_2x2_convolution_of_blocks_is_an_8x8_one_of_pixels(either_path, dtype, shape):
+    obs, weight = torch.randint(256, (2, *shape), dtype=torch.uint8), torch.randn(5, shape[0], 8, 8)
+    regrouped = weight.view(5, -1, 2, 4, 2, 4).permute(0, 1, 3, 5, 2, 4).flatten(1, 3)
+    ours = torch.conv2d(Blocks(images(*shape), CPU, dtype)(obs).float(), regrouped)
+    torch.testing.assert_close(ours, torch.conv2d(obs / 256, weight, stride=4), atol=1e-3, rtol=1e-4)
+
+
+@given(
+    st.sampled_from([(4, 84, 84), (1, 50, 36), (3, 47, 96)]), st.sampled_from([0, 0.001, 0.02, 1]), st.integers(1, 3)
+)
+def test_sparse_convolutions_match_dense_ones(shape, density, count):
+    torch.manual_seed(0)
+    background, noise = (torch.randint(256, (n, *shape), dtype=torch.uint8) for n in (1, count))
+    obs = torch.where(torch.rand(noise.shape) < density, noise, background)
+    sparse = Foreground(images(*shape), CPU, torch.float32)
+    with kernels.disabled():
+        dense = Foreground(images(*shape), CPU, torch.float32)
+    torso, results = Compact((16 * shape[0],)), []
+    for encoder in (sparse, dense):
+        encoder.update(background)
+        out = torso(encoder(obs))
+        results.append(
+            (out, torch.autograd.grad(out, list(torso.parameters()), torch.arange(out.numel()).sin().view_as(out)))
+        )
+    assert sparse.fast and not dense.fast
+    torch.testing.assert_close(*results, atol=2e-3, rtol=1e-3)

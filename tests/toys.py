@@ -1,0 +1,84 @@
+"""Small envs whose true values are known, and short ways to build things."""
+
+import contextlib
+import functools
+
+import gymnasium
+import numpy as np
+import torch
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+
+from fastrl.runs.config import resolve
+from fastrl.runs.start import build
+
+CPU = torch.device("cpu")
+MODES = list(AutoresetMode)
+
+
+class Counter(gymnasium.Env):
+    """Observes 0, 1, 2, ... and ends at `length`."""
+
+    observation_space = spaces.Box(0, 1000, (1,))
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, length=3, truncate=False, reward=1.0, action_space=None):
+        self.length, self.truncate, self.reward = length, truncate, reward
+        self.action_space = action_space or self.action_space
+        self.actions = []
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.count = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.count += 1
+        self.actions.append(action)
+        end = self.count >= self.length
+        return np.full(1, self.count, np.float32), self.reward, end and not self.truncate, end and self.truncate, {}
+
+
+class Faulty(Counter):
+    """Goes wrong on its `after`-th step. Evaluation envs, which are built later, never get that far."""
+
+    def __init__(self, fault, after=40, **kwargs):
+        super().__init__(**kwargs)
+        self.fault, self.after = fault, after
+
+    def step(self, action):
+        obs, reward, *rest = super().step(action)
+        if len(self.actions) == self.after:
+            if self.fault == "raise":
+                raise OSError("the simulator fell over")
+            obs, reward = (obs * np.nan, reward) if self.fault == "observation" else (obs, np.nan)
+        return obs, reward, *rest
+
+
+def vector(mode, *envs):
+    """A factory of a vector env with one `Counter` for each dict of arguments."""
+    return lambda: SyncVectorEnv([functools.partial(Counter, **kwargs) for kwargs in envs], autoreset_mode=mode)
+
+
+@contextlib.contextmanager
+def agent_of(name, env, **options):
+    with build(resolve(name, {"env": env, "device": "cpu"} | options)) as (_, agent):
+        yield agent
+
+
+def run_until(agent, steps):
+    while agent.env.steps < steps:
+        agent.iterate()
+    return agent
+
+
+def play(policy, env, episodes, seed=0):
+    """The mean return of a loaded policy in a single Gymnasium env."""
+    total = 0.0
+    for episode in range(episodes):
+        (obs, _), done = env.reset(seed=seed + episode), False
+        policy.reset()
+        while not done:
+            obs, reward, terminated, truncated, _ = env.step(policy.act(obs[None])[0])
+            total, done = total + reward, terminated or truncated
+    return total / episodes
