@@ -17,7 +17,7 @@ def option(default: T, help: str, *, low: float = -math.inf, high: float = math.
     """A field whose numbers lie in `[low, high]` and exceed `above`."""
     limits = {"help": help, "low": low, "high": high, "above": above}
     if isinstance(default, dict):
-        return dataclasses.field(default_factory=dict, metadata=limits)  # type: ignore[arg-type]
+        return dataclasses.field(default_factory=dict, metadata=limits)  # type: ignore[return-value]
     return dataclasses.field(default=default, metadata=limits)
 
 

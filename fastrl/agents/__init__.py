@@ -5,6 +5,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from fastrl.agents.dqn import config as dqn
+from fastrl.agents.es import config as es
+from fastrl.agents.trpo import config as trpo
 from fastrl.errors import UsageError, suggest
 
 
@@ -23,6 +25,8 @@ class Family(NamedTuple):
 AGENTS = {
     "dqn": Family("Dueling double DQN with prioritized replay", "dqn", dqn.QConfig, dqn.dqn_defaults),
     "bootdqn": Family("Bootstrapped DQN with randomized priors", "dqn", dqn.QConfig, dqn.bootdqn_defaults),
+    "trpo": Family("Trust region policy optimization", "trpo", trpo.TrpoConfig, trpo.defaults),
+    "es": Family("Evolution Strategies with batched noise", "es", es.EsConfig, es.defaults),
 }
 
 

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from fastrl.envs.base import BatchedEnv
 from fastrl.envs.source import EnvSource
+from fastrl.envs.spec import Spec
+from fastrl.errors import UsageError
 from fastrl.phases import Phases
 from fastrl.seeding import derive
 
@@ -26,6 +28,12 @@ class Context:
     def make_env(self, num_envs: int, purpose: str = "train", **options: Any) -> BatchedEnv:
         options = {"threads": self.threads, "subprocesses": self.subprocesses} | options
         return self.source.make(num_envs, derive(self.seed, purpose), self.device, **options)
+
+    def float_precision(self, what: str) -> str:
+        """The precision of a network that has no bf16 path."""
+        if self.precision == "bf16":
+            raise UsageError(f"{what} computes in float32; bf16 is for Q-learning's convolutional networks.")
+        return "float32" if self.precision == "auto" else self.precision
 
     def generator(self, purpose: str) -> torch.Generator:
         return torch.Generator(self.device).manual_seed(derive(self.seed, purpose))
@@ -50,17 +58,49 @@ class Actor(Stateful, Protocol):
         """Says that later batches hold only these rows of the present one."""
 
 
+class Memoryless:
+    """For an actor with no recurrent state."""
+
+    def reset(self, mask: Tensor | None = None) -> None:
+        pass
+
+    def keep(self, rows: Tensor) -> None:
+        pass
+
+
+class ActionFrame:
+    """Maps outputs of -1 to 1 onto the bounds of continuous actions. With one bound, 0 lies 1 inside it."""
+
+    def __init__(self, spec: Spec, scale: bool, device: torch.device) -> None:
+        low, high = (torch.tensor(spec.actions.get(side, []), dtype=torch.float64) for side in ("low", "high"))
+        floored, capped = (scale & (bound.abs() < 1e6) for bound in (low, high))  # a huge bound means none
+        half = torch.where(floored & capped, (high - low) / 2, 1)
+        centre = torch.where(floored, low + half, torch.where(capped, high - half, 0))
+        self.table = torch.stack([centre, half]).to(device, torch.float32)
+        self._terms = tuple(self.table) if (centre != 0).any() or (half != 1).any() else None
+
+    def __call__(self, outputs: Tensor) -> Tensor:
+        return torch.addcmul(self._terms[0], outputs, self._terms[1]) if self._terms else outputs
+
+
 class Agent(Stateful, Protocol):
     env: BatchedEnv  # counts the steps and logs the episodes
     updates: int
     precision: str  # what it computes in
     threads: int  # torch's share of the budget
+    overlap: bool  # whether its envs step while it learns
 
     @property
     def actor(self) -> Actor: ...
 
     def iterate(self) -> None:
         """Collects and learns once."""
+
+    def update_again(self) -> None:
+        """For benchmarks: one more update from what has been collected."""
+
+    def workload(self, steps: int, updates: int) -> dict[str, tuple[float, str]]:
+        """For profiles: the "FLOP" or "B" (bytes) that its phases need for so many steps and updates."""
 
     def metrics(self) -> dict[str, float]:
         """The latest figures, always under the same keys. This is where an agent may read back from its device."""

@@ -5,13 +5,16 @@ import json
 import shlex
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from fastrl import options
 from fastrl.cli.flags import parse, parse_agent
+from fastrl.errors import RunError, UsageError
 from fastrl.options import option
+from fastrl.perf.options import BenchConfig, ProfileConfig
 from fastrl.runs import start
-from fastrl.runs.config import RunConfig
+from fastrl.runs.config import RunConfig, resolve
 
 
 @dataclasses.dataclass
@@ -59,14 +62,16 @@ class EvalFlags:
     json: bool = option(False, "Print JSON.")
 
 
-def _parse_into(config: type, command: Callable[..., None], name: str, args: Sequence[str]) -> tuple[str, Any]:
-    flags = parse(name, str(command.__doc__), args, options.fields(config).values(), "dir")
-    return flags.pop("dir"), options.build(config, options.check(flags, config))
+def _parse_into(
+    config: type, command: Callable[..., None], name: str, args: Sequence[str], positional: str
+) -> tuple[Any, Any]:
+    flags = parse(name, str(command.__doc__), args, options.fields(config).values(), positional)
+    return flags.pop(positional.removesuffix("...")), options.build(config, options.check(flags, config))
 
 
 def evaluate(args: Sequence[str]) -> None:
     """Score a saved policy."""
-    path, flags = _parse_into(EvalFlags, evaluate, "eval", args)
+    path, flags = _parse_into(EvalFlags, evaluate, "eval", args, "dir")
     from fastrl.runs.policy import score
 
     returns = score(path, flags.episodes, flags.seed, flags.best)
@@ -94,4 +99,39 @@ def envs(args: Sequence[str]) -> None:
                 print(f"{backend:<10} {name}")
 
 
-COMMANDS = {"train": train, "resume": resume, "eval": evaluate, "envs": envs}
+def bench(args: Sequence[str]) -> None:
+    """Measure the throughput of envs, samplers, noise, updates and whole loops."""
+    names, config = _parse_into(BenchConfig, bench, "bench", args, "case...")
+    if config.plot and not Path(config.plot).parent.is_dir():
+        raise UsageError(f"Cannot write {config.plot}: its folder does not exist.")
+    from rich.console import Console
+
+    from fastrl.perf import cases, display
+    from fastrl.perf.bench import run
+
+    if config.list:
+        for name, case in cases.catalogue(config.env, config.env_kwargs).items():
+            print(f"{name:<22}{case.unit:<11}{case.env or '':<16}{'' if case.default else '(on request)'}".strip())
+        return
+    with Console(stderr=True).status("") as status:
+        report = run(names, config, status.update)
+    print(json.dumps(report, indent=2)) if config.json else display.print_bench(report)
+    if config.plot:
+        display.plot_bench(report, Path(config.plot))
+    if slower := [result["case"] for result in report["results"] if result.get("slower")]:
+        raise RunError(f"Slower than {config.compare}: {', '.join(dict.fromkeys(slower))}.")
+
+
+def profile(args: Sequence[str]) -> None:
+    """Show where a training loop spends its time, beside what this machine can do."""
+    agent, flags = parse_agent("profile", str(profile.__doc__), args, RunConfig, FileFlag, ProfileConfig)
+    file, trace, as_json = (flags.pop(name, None) for name in ("config", "trace", "json"))
+    settings = resolve(agent, flags, file)
+    from fastrl.perf import display
+    from fastrl.perf.profile import run
+
+    report = run(settings, settings.run.steps if "steps" in flags else None, trace)
+    print(json.dumps(report, indent=2)) if as_json else display.print_profile(report)
+
+
+COMMANDS = {"train": train, "resume": resume, "eval": evaluate, "envs": envs, "bench": bench, "profile": profile}

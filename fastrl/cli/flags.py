@@ -16,17 +16,21 @@ _METAVARS = {int: "N", float: "X", str: "TEXT", tuple: "N [N ...]", dict: "KEY=V
 def parse(
     prog: str, description: str, args: Sequence[str], fields: Iterable[dataclasses.Field], *positional: str
 ) -> dict[str, Any]:
-    """The flags that were given, as text, and the named positional arguments."""
-    flags: list[Any] = [
-        (name, Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar=name.upper())]) for name in positional
-    ]
+    """The flags that were given, as text, and the positional arguments. A name ending in "..." takes any number."""
+    flags: list[Any] = []
+    for name in positional:
+        argument = tyro.conf.arg(metavar=name.upper(), help_behavior_hint="")
+        if name.endswith("..."):
+            flags.append((name.removesuffix("..."), Annotated[tyro.conf.Positional[tuple[str, ...]], argument], ()))
+        else:
+            flags.append((name, Annotated[tyro.conf.Positional[str], argument]))
     for field in fields:
         kind = options.kind(field)
         metavar = "|".join(get_args(kind)) if get_origin(kind) is Literal else _METAVARS.get(get_origin(kind) or kind)
         words: Any = bool if kind is bool else list[str] if get_origin(kind) in (tuple, dict) else str
         flag = tyro.conf.arg(help=field.metadata["help"], metavar=metavar, help_behavior_hint="")
-        flags.append((field.name, Annotated[tyro.conf.DisallowNone[words | None], flag], None))
-    parsed = tyro.cli(
+        flags.append((field.name, Annotated[words | None, tyro.conf.DisallowNone, flag], None))
+    parsed: Any = tyro.cli(
         dataclasses.make_dataclass("Flags", flags), prog=f"fastrl {prog}", description=description, args=args
     )
     return {name: value for name, value in vars(parsed).items() if value is not None}

@@ -27,6 +27,8 @@ class Step(NamedTuple):
 class BatchedEnv(ABC):
     """N envs that step together and start their next episode by themselves."""
 
+    rows_are_independent = True
+
     def __init__(self, spec: Spec, num_envs: int, device: torch.device, log_device: torch.device) -> None:
         self.spec = spec
         self.num_envs = num_envs
@@ -52,9 +54,11 @@ class BatchedEnv(ABC):
     def step_rows(self, actions: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Observations, rewards and `done` after a step of the envs `rows`, for playing one episode in each.
 
-        The other envs may or may not move, so they need a `reset` before their next use.
+        An env that is done needs a `reset` before its next use. So do those left out, unless `rows_are_independent`.
         """
+        steps = self.steps + len(rows)
         step = self.step(actions.new_zeros(self.num_envs, *actions.shape[1:]).index_copy_(0, rows, actions))
+        self.steps = steps
         return step.obs[rows], step.reward[rows], step.done[rows]
 
     def state_dict(self) -> dict[str, Any]:

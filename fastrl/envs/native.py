@@ -79,6 +79,15 @@ class NativeEnv(BatchedEnv):
         self.steps += self.num_envs
         return self._step
 
+    def step_rows(self, actions: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        if len(rows) == self.num_envs:
+            return super().step_rows(actions, rows)
+        tables = [(table, table.clone()) for table in (self.state, self.elapsed, self.streams)]
+        outcome = super().step_rows(actions, rows)
+        for table, before in tables:  # stepping them all and taking most of it back is cheaper than picking
+            table.copy_(before.index_copy_(0, rows, table[rows]))
+        return outcome
+
     def _draw(self, obs: Tensor) -> Tensor:
         seen = torch.stack(self.task.rules.observe(self.state.unbind(1), self.task.settings), 1)
         if self.task.rules.grid:

@@ -41,6 +41,11 @@ def library() -> ModuleType | None:
     return envpool
 
 
+def _quiet() -> warnings.catch_warnings:
+    """Hides Gymnasium's warnings about the precision of envpool's Box bounds."""
+    return warnings.catch_warnings(action="ignore", category=UserWarning)
+
+
 def known_ids() -> list[str]:
     envpool = library()
     return envpool.list_all_envs() if envpool else []
@@ -64,7 +69,7 @@ def describe(name: str, kwargs: dict[str, Any]) -> Spec:
         if isinstance(kwargs.get(key), int) and kwargs[key] < 1:  # envpool would crash
             raise UsageError(f"{key} must be at least 1, not {kwargs[key]}.")
     try:
-        with warnings.catch_warnings(action="ignore", category=UserWarning):  # about the precision of Box bounds
+        with _quiet():
             spec = envpool.make_spec(task, **implied | kwargs)
             spaces = spec.gymnasium_observation_space, spec.gymnasium_action_space
     except (TypeError, ValueError, ImportError, RuntimeError) as error:
@@ -97,7 +102,7 @@ class PoolEnv(HostEnv):
         self._task, implied = translate(spec.name)
         self._kwargs = implied | kwargs | {"num_envs": num_envs, "num_threads": min(threads, num_envs)}
         self._seed, self._life_loss = seed, life_loss
-        self._pool: Any = None
+        self.pool: Any = None
         self._paired = False
         self._lives: np.ndarray | None = None
 
@@ -107,33 +112,35 @@ class PoolEnv(HostEnv):
         assert envpool
         env_seeds = seeds(self._seed, "envs", self.num_envs)
         env_seeds = env_seeds.repeat(2)[: self.num_envs] if paired else env_seeds
-        self._pool = envpool.make_gymnasium(self._task, seed=env_seeds.tolist(), **self._kwargs)
+        with _quiet():
+            self.pool = envpool.make_gymnasium(self._task, seed=env_seeds.tolist(), **self._kwargs)
+            self.pool.observation_space, self.pool.action_space  # noqa: B018  Built on first use.
 
     def reset(self, paired: bool = False) -> Tensor:
-        if self._pool is None or paired != self._paired:
+        if self.pool is None or paired != self._paired:
             self._build(paired)
-        raw, info = self._pool.reset()
+        raw, info = self.pool.reset()
         obs = self._observe(raw)
         if paired and not np.array_equal(obs[:-1:2], obs[1::2]):  # envs that draw numbers as they step drift apart
             self._build(paired)
-            raw, info = self._pool.reset()
+            raw, info = self.pool.reset()
             obs = self._observe(raw)
         self._lives = info.get("lives") if self._life_loss else None
         self.episodes.running.zero_()
         return self._tensor(obs)
 
     def send(self, actions: Tensor) -> None:
-        self._pool.send(self._decode(actions, self.num_envs))
+        self.pool.send(self._decode(actions, self.num_envs))
 
     def recv(self) -> Step:
-        raw, reward, terminated, truncated, info = self._pool.recv()
+        raw, reward, terminated, truncated, info = self.pool.recv()
         obs = final_obs = self._observe(raw)
         done = terminated | truncated
         if self._lives is not None:
             terminated = terminated | (info["lives"] < self._lives)
             self._lives = info["lives"]
         if len(rows := done.nonzero()[0]):
-            raw, info = self._pool.reset(rows)
+            raw, info = self.pool.reset(rows)
             obs = final_obs.copy()
             obs[rows] = self._observe(raw, rows)
             if self._lives is not None:
@@ -144,7 +151,7 @@ class PoolEnv(HostEnv):
         ids = rows.cpu().numpy()
         if not len(ids) or ids.astype(np.uint64).max() >= self.num_envs:
             raise ValueError(f"rows must name envs from 0 to {self.num_envs - 1}, not {ids}")
-        raw, reward, terminated, truncated, _ = self._pool.step(self._decode(actions, len(ids)), ids)
+        raw, reward, terminated, truncated, _ = self.pool.step(self._decode(actions, len(ids)), ids)
         obs, reward = self._observe(raw, ids), self._finite("reward", reward, ids)
         self.steps += len(ids)
         return self._tensor(obs), self._tensor(reward), self._tensor(terminated | truncated)
@@ -155,4 +162,4 @@ class PoolEnv(HostEnv):
         self._build(self._paired)
 
     def close(self) -> None:
-        self._pool = None  # its threads end with the last reference, not with its `close`
+        self.pool = None  # its threads end with the last reference, not with its `close`

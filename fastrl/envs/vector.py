@@ -1,7 +1,7 @@
 """The adapter for Gymnasium vector envs, in any auto-reset mode."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ class GymnasiumEnv(HostEnv):
         declared = envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self._mode = AutoresetMode(getattr(envs, "autoreset_mode", declared))
         self._resetting = np.zeros(self.num_envs, bool)
+        self.rows_are_independent = isinstance(envs, SyncVectorEnv)
 
     @contextlib.contextmanager
     def _blame(self) -> Iterator[None]:
@@ -62,13 +63,29 @@ class GymnasiumEnv(HostEnv):
             elif self._mode == AutoresetMode.DISABLED and done.any():
                 obs = self._observe(self._envs.reset(options={"reset_mask": done.copy()})[0])
             elif done.any():
-                rows, space = done.nonzero()[0], self._envs.single_observation_space
-                last = concatenate(
-                    space, [info["final_obs"][row] for row in rows], create_empty_array(space, len(rows))
-                )
-                final_obs = obs.copy()
-                final_obs[rows] = self._observe(last, rows)
+                rows, final_obs = done.nonzero()[0], obs.copy()
+                final_obs[rows] = self._observe_each([info["final_obs"][row] for row in rows], rows)
         return self._finish(obs, reward, terminated, done, final_obs, valid)
+
+    def step_rows(self, actions: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        if not isinstance(self._envs, SyncVectorEnv):
+            return super().step_rows(actions, rows)
+        ids, decoded = rows.cpu().numpy(), self._decode(actions, len(rows))
+        with self._blame():
+            steps = [self._envs.envs[env].step(action) for env, action in zip(ids, decoded, strict=True)]
+            raw, paid, terminated, truncated, _ = zip(*steps, strict=True)
+            obs, reward = self._observe_each(raw, ids), self._finite("reward", np.array(paid, np.float32), ids)
+        self.steps += len(ids)
+        return (
+            self._tensor(obs),
+            self._tensor(reward.reshape(len(ids))),
+            self._tensor(np.logical_or(terminated, truncated)),
+        )
+
+    def _observe_each(self, raw: Sequence[Any], rows: np.ndarray) -> np.ndarray:
+        space = self._envs.single_observation_space
+        batch: Any = create_empty_array(space, len(rows))
+        return self._observe(concatenate(space, raw, batch), rows)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)

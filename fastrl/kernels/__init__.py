@@ -11,13 +11,13 @@ import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numba
 import torch
 from numba.core.caching import FunctionCache
 
-F = TypeVar("F", bound=Callable[..., Any])
+Function = Callable[..., Any]
 
 # numba checks cached code against the kernel's own file alone. These files hold helpers that others compile in.
 _PACKAGE = Path(__file__).parent.parent
@@ -32,24 +32,24 @@ class _Cache(FunctionCache):
         return (*super()._index_key(sig, codegen), _HELPERS_DIGEST)
 
 
-def _compile(function: F, fastmath: set[str] | bool) -> F:
+def _compile(function: Function, fastmath: set[str] | bool) -> Function:
     compiled = numba.njit(function, nogil=True, error_model="numpy", fastmath=fastmath)
     with contextlib.suppress(RuntimeError):  # no folder is writable, so every process compiles afresh
         compiled._cache = _Cache(function)
     return compiled
 
 
-def kernel(function: F) -> F:
+def kernel(function: Function) -> Function:
     """Compiles a function on first use, with IEEE arithmetic, free of the GIL and cached on disk."""
     return _compile(function, fastmath=False)
 
 
-def fast_kernel(function: F) -> F:
+def fast_kernel(function: Function) -> Function:
     """A kernel whose sums may be reordered and fused, so that reductions vectorize. NaN still propagates."""
     return _compile(function, fastmath={"reassoc", "contract", "nsz", "arcp"})
 
 
-def inline(function: F) -> F:
+def inline(function: Function) -> Function:
     """A helper that is compiled into its callers."""
     return numba.njit(function, inline="always", error_model="numpy")
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fastrl import kernels
 from fastrl.envs.spec import Spec
+from fastrl.errors import UsageError
 from fastrl.kernels import kernel
 from fastrl.nets import sparse
 
@@ -47,11 +48,19 @@ class Normalizer(Encoder):
         return x if self.clip is None else x.clamp_(-self.clip, self.clip)
 
     def update(self, obs: Tensor) -> None:
-        centred = obs.double() - self.mean
-        self.merge(len(obs), centred.sum(0), centred.square().sum(0))
+        self.merge(len(obs), self.sums(obs))
 
-    def merge(self, count: int | Tensor, total: Tensor, squares: Tensor) -> None:
-        """Adds observations given as sums of their distances, and squared distances, from the present mean."""
+    def sums(self, obs: Tensor) -> Tensor:
+        """[2, ...]: the sums of the observations' distances from the present mean, and of their squares.
+
+        Where the statistics have size 1 and the observations more, each observation gives its average.
+        """
+        centred = obs.double() - self.mean
+        share = self.mean.numel() / centred[0].numel()
+        return torch.stack([x.sum(0).sum_to_size(self.mean.shape) for x in (centred, centred.square())]) * share
+
+    def merge(self, count: int | Tensor, sums: Tensor) -> None:
+        total, squares = sums
         before = self.count.clone()
         self.count += count
         drift = total / self.count
@@ -60,6 +69,24 @@ class Normalizer(Encoder):
         deviation = self.variance.sqrt()
         self.scale.copy_(torch.where(deviation > 1e-12 + 1e-6 * self.mean.abs(), 1 / deviation, 1))
         self.shift.copy_(-self.mean * self.scale)
+
+
+class GreyFrame(Encoder):
+    """The newest frame of a stack, or the mean of an image's colours, as [B, H, W] of at most 42x42."""
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__()
+        if len(spec.shape) != 3:
+            raise UsageError(f"conv-lstm needs images, but {spec.name} has observations of shape {spec.shape}.")
+        self.size, self._channels = (min(spec.shape[1], 42), min(spec.shape[2], 42)), spec.shape[0] // spec.stack
+
+    def forward(self, obs: Tensor) -> Tensor:
+        frames = super().forward(obs[:, -self._channels :])
+        frames = frames[:, 0] if self._channels == 1 else frames.mean(1)
+        if frames.shape[1:] == (2 * self.size[0], 2 * self.size[1]):  # several times faster than pooling
+            lines = frames[:, 0::2] + frames[:, 1::2]
+            return (lines[:, :, 0::2] + lines[:, :, 1::2]).mul_(0.25)
+        return nn.functional.adaptive_avg_pool2d(frames, self.size)
 
 
 class Blocks(Encoder):
@@ -102,6 +129,20 @@ class Foreground(Blocks):
 
     def update(self, obs: Tensor) -> None:
         self.background.copy_(obs.median(0).values)
+
+
+def encoder_for(
+    net: Any, spec: Spec, device: torch.device, normalizer: Normalizer | None, dtype: torch.dtype = torch.float32
+) -> tuple[Encoder, tuple[int, ...]]:
+    """The encoder that a kind of network reads, and the shape that it gives."""
+    shape, least = spec.shape, {"fruit": 1, "nature": 36, "compact": 36}.get(net, 0)
+    if least and (len(shape) != 3 or min(shape[1:]) < least):
+        needs = "images" + (f" of at least {least}x{least}" if least > 1 else "")
+        raise UsageError(f"The {net} network needs {needs}, but {spec.name} has observations of shape {shape}.")
+    if least > 1:
+        encoder = (Foreground if net == "compact" else Blocks)(spec, device, dtype)
+        return encoder.to(device), (16 * shape[0], shape[1] // 4, shape[2] // 4)
+    return (normalizer or Encoder()).to(device), shape
 
 
 @kernel

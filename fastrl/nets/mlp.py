@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -36,6 +37,9 @@ class Dense(nn.Module):
         return torch.baddbmm(self.bias.view(self.splits, 1, -1), x, weight).transpose(0, 1).flatten(1)
 
 
+Apply = Callable[[Any, Tensor], Tensor]  # how a network runs one of its Dense layers
+
+
 class Mlp(nn.Module):
     """[B, ...] to [B, heads * sizes[-1]]. The heads share the hidden layers unless they are `separate`."""
 
@@ -49,10 +53,10 @@ class Mlp(nn.Module):
             groups = heads if separate or last else 1
             self.layers.append(Dense(inputs, outputs, groups, separate and index > 0, last_gain if last else 1.0))
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, apply: Apply = Dense.forward) -> Tensor:
         x = x.flatten(1)
         for index, layer in enumerate(self.layers):
-            x = layer(getattr(torch, self.activation)(x) if index else x)
+            x = apply(layer, getattr(torch, self.activation)(x) if index else x)
         return x
 
     def table(self) -> np.ndarray:

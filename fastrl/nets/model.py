@@ -5,6 +5,7 @@ Optimizer steps, target copies and line searches are then single operations on t
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -27,14 +28,14 @@ class Model:
 
     def __init__(self, module: nn.Module, device: torch.device, half: nn.Module | None = None, extra: int = 0) -> None:
         self.module = module.to(device, torch.float32).eval()
-        self._weights = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
-        self.size = sum(weight.numel() for weight in self._weights.values())
+        self.weights = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
+        self.size = sum(weight.numel() for weight in self.weights.values())
         self.params = torch.zeros(self.size + extra, device=device)
         self.grad = torch.zeros_like(self.params)
         self._masters, self._grads = self.split(self.params), self.split(self.grad)
         halves = {id(weight) for weight in half.parameters()} if half else set()
         self._half = torch.zeros_like(self.params, dtype=torch.bfloat16) if halves else None
-        for weight, master in zip(self._weights.values(), self._masters, strict=True):
+        for weight, master in zip(self.weights.values(), self._masters, strict=True):
             master.copy_(weight.detach())
             source = self._half if self._half is not None and id(weight) in halves else self.params
             weight.data = source.as_strided(master.shape, master.stride(), master.storage_offset())
@@ -43,7 +44,7 @@ class Model:
     def split(self, flat: Tensor) -> list[Tensor]:
         """Views of a flat vector with each parameter's shape and memory layout."""
         views, offset = [], flat.storage_offset()
-        for weight in self._weights.values():
+        for weight in self.weights.values():
             views.append(flat.as_strided(weight.shape, weight.stride(), offset))
             offset += weight.numel()
         return views
@@ -66,29 +67,37 @@ class Model:
 
     def backward(self, grad_out: Tensor) -> None:
         """Sets `grad` to J' grad_out, where J is the Jacobian of the last `forward`."""
-        weights = list(self._weights.values())
+        weights = list(self.weights.values())
         grads = torch.autograd.grad(self._out, weights, grad_out, retain_graph=True, materialize_grads=True)
         torch._foreach_copy_(self._grads, grads)
 
     def jvp(self, direction: Tensor) -> Tensor:
         """J direction, as the derivative of the linear map that `backward` applies."""
         if self._transposed is None:
-            probe, weights = torch.zeros_like(self._out, requires_grad=True), list(self._weights.values())
+            probe, weights = torch.zeros_like(self._out, requires_grad=True), list(self.weights.values())
             with torch.enable_grad():
                 pulled = torch.autograd.grad(self._out, weights, probe, create_graph=True, materialize_grads=True)
             self._transposed = probe, pulled
         probe, pulled = self._transposed
         return torch.autograd.grad(pulled, probe, self.split(direction), retain_graph=True)[0]
 
+    def flops(self, x: Any, *rest: Tensor) -> float:
+        """The arithmetic of torch's products in a forward pass, for each row of `x`."""
+        from torch.utils.flop_counter import FlopCounterMode
+
+        with torch.no_grad(), FlopCounterMode(display=False) as counter:
+            out = self.module(x, *rest)
+        return counter.get_total_flops() / len(out[0] if rest else out)
+
     def state_dict(self) -> dict[str, Tensor]:
         """The module's own keys, in float32 whatever the precision."""
-        state = self.module.state_dict() | dict(zip(self._weights, self._masters, strict=True))
+        state = self.module.state_dict() | dict(zip(self.weights, self._masters, strict=True))
         state |= {"extra": self.params[self.size :]} if len(self.params) > self.size else {}
         return {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in state.items()}
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
         self.module.load_state_dict({name: tensor for name, tensor in state.items() if name != "extra"})
-        for name, master in zip(self._weights, self._masters, strict=True):
+        for name, master in zip(self.weights, self._masters, strict=True):
             master.copy_(state[name])
         if len(self.params) > self.size:
             self.params[self.size :] = state["extra"]

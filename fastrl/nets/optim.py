@@ -35,14 +35,14 @@ class Optimizer:
         self._scalars = torch.tensor([lr, 0, 0], dtype=torch.float64, device=params.device)
         self.lr, self.steps, self.skipped = self._scalars
         self._settings = (*_DECAYS[kind], float(kind == "adam"), eps, clip_norm or math.inf, clip_value or math.inf)
-        self.arguments = None  # of the kernel `step`, for kernels that run many steps
+        self._arguments = None
         if kernels.serve(params.device):
             tensors = (params, grad, self.mean, self.square, self._scalars)
-            self.arguments = (*(tensor.numpy() for tensor in tensors), tuple(map(float, self._settings)))
+            self._arguments = (*(tensor.numpy() for tensor in tensors), tuple(map(float, self._settings)))
 
     def step(self) -> None:
-        if self.arguments:
-            step(*self.arguments)
+        if self._arguments:
+            _step(*self._arguments)
             return
         decay, square_decay, debias, eps, clip_norm, clip_value = self._settings
         norm = self.grad.norm()
@@ -65,7 +65,7 @@ class Optimizer:
 
 
 @fast_kernel
-def step(
+def _step(
     params: np.ndarray, grad: np.ndarray, mean: np.ndarray, square: np.ndarray, scalars: np.ndarray, settings: tuple
 ) -> None:
     decay, square_decay, debias, eps, clip_norm, clip_value = settings

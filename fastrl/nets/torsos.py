@@ -67,6 +67,14 @@ def own(factory: Callable[..., nn.Module], shape: tuple[int, ...], outputs: int)
     return getattr(module, "_orig_mod", module).eval()  # torch.compile's wrapper would rename every weight
 
 
+def own_policy(factory: Callable[..., nn.Module], shape: tuple[int, ...], outputs: int) -> nn.Module:
+    """A user's network that gives a policy's logits or means."""
+    module = own(factory, shape, outputs)
+    if (found := width(module, shape)) != outputs:
+        raise UsageError(f"The network has {found} outputs, but the env's actions need {outputs}.")
+    return module
+
+
 def width(module: nn.Module, shape: tuple[int, ...]) -> int:
     """The number of outputs that a module gives for one input."""
     try:

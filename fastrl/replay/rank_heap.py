@@ -70,7 +70,7 @@ def _settle(heap: np.ndarray, position: np.ndarray, size: int, hole: int, entry:
 @kernel
 def _put(heap: np.ndarray, position: np.ndarray, size: int, slots: np.ndarray, errors: np.ndarray) -> int:
     for i in range(len(slots)):
-        hole = np.int64(position[slots[i]])
+        hole = int(position[slots[i]])
         if hole < 0:
             hole, size = size, size + 1
         _settle(heap, position, size, hole, np.int64(np.float32(abs(errors[i])).view(np.int32)) << 32 | slots[i])
@@ -80,7 +80,7 @@ def _put(heap: np.ndarray, position: np.ndarray, size: int, slots: np.ndarray, e
 @kernel
 def _delete(heap: np.ndarray, position: np.ndarray, size: int, slots: np.ndarray) -> int:
     for slot in slots:
-        hole = np.int64(position[slot])
+        hole = int(position[slot])
         if hole >= 0:
             size, position[slot] = size - 1, -1
             if hole < size:

@@ -37,7 +37,7 @@ class RunConfig:
     checkpoint_every: int = option(0, "Steps between checkpoints; 0 goes by time alone.", low=0)
     checkpoint_seconds: float = option(600.0, "Most training time between checkpoints.", above=0)
 
-    num_envs: int = option(16, "Envs stepped together.", low=1, high=2**24)
+    num_envs: int | None = option(None, "Envs stepped together; es has one for each member.", low=1, high=2**24)
     backend: Literal["auto", "native", "envpool", "gymnasium"] = option("auto", "auto tries them in this order.")
     subprocesses: bool = option(False, "Give each Gymnasium env a process; pays when a step is slow.")
     device: Literal["auto", "cpu", "cuda"] = option("auto", "auto takes a GPU if there is one.")
@@ -114,11 +114,9 @@ def resolve(agent: str, flags: dict[str, Any], file: str | os.PathLike[str] | No
         "gymnasium" if backend == "auto" and given.get("subprocesses") else backend,
         given.get("env_kwargs"),
     )
+    if source.fixed_size and given.setdefault("num_envs", source.fixed_size) != source.fixed_size:
+        raise UsageError(f"num_envs is {given['num_envs']}, but the vector env has {source.fixed_size} envs.")
     merged = chosen.defaults(source.spec, given.get("preset") == "classic", given) | given | {"backend": source.backend}
     if not given.keys() & {"steps", "seconds", "target_return"}:
         merged["steps"] = merged["default_steps"]
-    if source.fixed_size:
-        if given.get("num_envs", source.fixed_size) != source.fixed_size:
-            raise UsageError(f"num_envs is {given['num_envs']}, but the vector env has {source.fixed_size} envs.")
-        merged["num_envs"] = source.fixed_size
     return Settings(agent, options.build(RunConfig, merged), options.build(chosen.config, merged), source)

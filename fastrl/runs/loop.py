@@ -46,11 +46,10 @@ class Loop:
         with self.clock.counting("train"):
             try:
                 self._train(progress, callback)
-            except Exception as error:  # the weights are still the last good ones
+            except Exception:  # the weights are still the last good ones
                 self.stopped = "error"
-                if not isinstance(error.__cause__, OSError):
-                    with contextlib.suppress(RunError):
-                        self.save()
+                with contextlib.suppress(RunError):
+                    self.save()
                 raise
             self.save()
 

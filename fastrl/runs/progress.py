@@ -1,10 +1,14 @@
 """Progress on standard error: a live bar in a terminal or a notebook, and plain lines in a log."""
 
 import math
+import random
 import time
 
-from rich import progress
-from rich.console import Console
+_before = random.getstate()  # rich draws from the global generator as it loads
+from rich import progress  # noqa: E402
+from rich.console import Console  # noqa: E402
+
+random.setstate(_before)
 
 _BAR_SECONDS, _LINE_SECONDS = 0.25, 5.0
 

@@ -83,7 +83,14 @@ def build(settings: Settings, phases: "Phases | None" = None) -> Iterator[tuple[
     run = settings.run
     device, threads = machine.pick_device(run.device), run.threads or machine.usable_cpus()
     context = Context(
-        settings.source, run.num_envs, run.seed, device, run.precision, threads, run.subprocesses, phases or Phases()
+        settings.source,
+        run.num_envs or 1,
+        run.seed,
+        device,
+        run.precision,
+        threads,
+        run.subprocesses,
+        phases or Phases(),
     )
     with machine.torch_threads(threads):
         agent = family(settings.agent).module().Agent(settings.config, context)

@@ -108,7 +108,7 @@ class ScriptedGames:
 )
 def test_atari_scores_are_unclipped_whole_games(rows, ends, scores):
     env = find("Breakout-v5").make(1, 0, life_loss=True)
-    env._pool = ScriptedGames(rows)
+    env.pool = ScriptedGames(rows)
     env.reset()
     assert [bool(env.step(torch.tensor([0])).terminated) for _ in rows] == ends
     assert env.episodes.recent()[:, 0].tolist() == scores
@@ -147,7 +147,7 @@ def test_auto_prefers_built_in_then_envpool_then_gymnasium(monkeypatch):
 def test_gymnasiums_atari_ids_imply_their_settings(name, sticky):
     env = find(name).make(1, 0)
     assert env.reset().shape == (1, 4, 84, 84) and env.spec.kind == "atari"
-    assert env._pool.config["repeat_action_probability"] == sticky
+    assert env.pool.config["repeat_action_probability"] == sticky
 
 
 @pytest.mark.parametrize("kwargs", [{"noop_max": 0}, {"episodic_life": True}, {"nonsense": 1}])

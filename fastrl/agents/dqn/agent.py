@@ -12,8 +12,9 @@ from fastrl.agents.dqn.config import QConfig
 from fastrl.agents.dqn.learner import Learner
 from fastrl.agents.dqn.network import QFunction
 from fastrl.envs.base import Step
-from fastrl.errors import RunError, UsageError
+from fastrl.errors import RunError
 from fastrl.machine import gains_from_bf16, require_memory
+from fastrl.nets import torsos
 from fastrl.replay import ProportionalSampler, RankSampler, UniformSampler
 from fastrl.replay.sampler import Sampler
 from fastrl.replay.storage import Change, Layout, Storage
@@ -46,9 +47,9 @@ class Agent:
         self.sampler = _sampler(config, layout.slots, derive(context.seed, "replay"))
         self._batch = self.storage.empty_batch(config.batch_size)
 
-        self._overlap = config.overlap and context.source.backend == "envpool" and context.threads > 1
-        self.threads = context.threads // 2 if self._overlap else context.threads
-        env_threads = context.threads - self.threads if self._overlap else context.threads
+        self.overlap = config.overlap and context.source.backend == "envpool" and context.threads > 1
+        self.threads = context.threads // 2 if self.overlap else context.threads
+        env_threads = context.threads - self.threads if self.overlap else context.threads
         self.env = context.make_env(num_envs, threads=env_threads, life_loss=config.life_loss)
 
         self._generator = context.generator("explore")
@@ -69,7 +70,7 @@ class Agent:
         self.phases.enter("env")
         self.env.send(action)
         steps = self.env.steps
-        step = None if self._overlap else self.env.recv()
+        step = None if self.overlap else self.env.recv()
         self._learn(steps)
         self.phases.enter("env")
         step = step or self.env.recv()
@@ -146,6 +147,7 @@ class Agent:
             self.learner.copy_target()
 
     def _update(self, steps: int) -> None:
+        """One gradient step, with the schedules as they stand at `steps`."""
         config = self.config
         self.phases.enter("sample")
         if config.sort_every and steps // config.sort_every > self._sorts and isinstance(self.sampler, RankSampler):
@@ -187,6 +189,19 @@ class Agent:
             f"The TD errors stopped being finite by step {self.env.steps:,}. Lower --lr, or scale the rewards."
         )
 
+    def update_again(self) -> None:
+        self._update(self.env.steps)
+
+    def workload(self, steps: int, updates: int) -> dict[str, tuple[float, str]]:
+        config, obs = self.config, self._batch.obs
+        flops = self.actor.online.flops(self.actor.encode(obs))
+        return {
+            "act": (steps * flops * (1 + bool(config.prior_scale)), "FLOP"),
+            "store": (steps * self.storage.frame[0].nbytes, "B"),
+            "sample": (updates * 2 * obs.nbytes, "B"),
+            "learn": (updates * config.batch_size * flops * (4 + config.double), "FLOP"),  # a backward counts as two
+        }
+
     def metrics(self) -> dict[str, float]:
         if self.learner.optimizer.skipped > 0:
             raise self._diverged()
@@ -217,12 +232,9 @@ class Agent:
 
 
 def _precision(config: QConfig, context: Context) -> str:
-    convolutional = config.net in ("fruit", "nature", "compact")
-    if context.precision == "bf16" and not convolutional:
-        raise UsageError("precision bf16 applies to the fruit, nature and compact networks only.")
-    if context.precision == "auto":
-        return "bf16" if convolutional and gains_from_bf16(context.device) else "float32"
-    return context.precision
+    if config.net not in torsos.BUILT_IN:
+        return context.float_precision("This network")
+    return context.precision.replace("auto", "bf16" if gains_from_bf16(context.device) else "float32")
 
 
 def _sampler(config: QConfig, slots: int, seed: int) -> Sampler:

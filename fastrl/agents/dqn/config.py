@@ -88,20 +88,23 @@ _PIXELS = {
     "warmup_steps": 3000, "target_every": 2000, "epsilon_end": 0.01, "epsilon_steps": 30_000, "beta_steps": 1_000_000,
     "num_envs": 32, "default_steps": 1_000_000, "eval_every": 25_000, "report_every": 5000,
 }
-_TUNED = {
-    "vector": {"num_envs": 16, "default_steps": 100_000, "eval_every": 2000, "report_every": 500},
+_TUNED: dict[str, dict[str, Any]] = {
+    "vector": {
+        "n_step": 8, "lr": 2e-3, "lr_halving": 50_000, "target_every": 128, "epsilon_steps": 4000, "num_envs": 16,
+        "default_steps": 100_000, "eval_every": 2000, "report_every": 500,
+    },
     "grid": {
-        "gamma": 0.9, "lr": 2e-3, "replay": "uniform", "capacity": 20_000, "warmup_steps": 256, "target_every": 128,
-        "epsilon_steps": 2000, "replay_ratio": 4.0, "num_envs": 32, "default_steps": 20_000, "eval_every": 512,
-        "eval_episodes": 200, "report_every": 256,
+        "gamma": 0.9, "n_step": 5, "lr": 3e-3, "replay": "uniform", "capacity": 20_000, "warmup_steps": 256,
+        "target_every": 128, "epsilon_steps": 2000, "replay_ratio": 3.0, "num_envs": 32, "default_steps": 20_000,
+        "eval_every": 256, "eval_episodes": 200, "report_every": 256,
     },
     "image": _PIXELS,
     "atari": _PIXELS | {"clip_rewards": True, "life_loss": True},
 }
 _BOOTSTRAP = {"heads": 5, "prior_scale": 1.0, "replay": "uniform"}
-_TUNED_BOOTDQN = {
+_TUNED_BOOTDQN: dict[str, dict[str, Any]] = {
     "vector": {},
-    "grid": {"dueling": False, "epsilon_start": 0.0, "epsilon_end": 0.0},
+    "grid": {"prior_scale": 3.0, "dueling": False, "double": False, "epsilon_start": 0.0, "epsilon_end": 0.0},
     "image": {"prior_scale": 0.1},
     "atari": {"prior_scale": 0.1},
 }

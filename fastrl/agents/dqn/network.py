@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastrl.agents.base import Memoryless
 from fastrl.agents.dqn import maths
 from fastrl.agents.dqn.config import QConfig
 from fastrl.envs.spec import Spec
-from fastrl.errors import UsageError
 from fastrl.nets import torsos
-from fastrl.nets.inputs import Blocks, Encoder, Foreground, Normalizer
+from fastrl.nets.inputs import Foreground, Normalizer, encoder_for
 from fastrl.nets.mlp import Dense, Mlp, make_model
 from fastrl.nets.model import Model, seeded
 from fastrl.seeding import derive
@@ -52,29 +52,16 @@ def _apply(part: nn.Module, x: Any) -> Tensor:
     return part(x.to(weight.dtype) if weight is not None and isinstance(x, Tensor) else x)
 
 
-class QFunction:
+class QFunction(Memoryless):
     def __init__(
         self, config: QConfig, spec: Spec, device: torch.device, seed: int = 0, dtype: torch.dtype = torch.float32
     ) -> None:
         self.config, self.spec, self.device, self.dtype = config, spec, device, dtype
-        self.encode, self._input_shape = self._encoder()
-        self.encode.to(device)
+        normalizer = Normalizer(spec.shape, clip=None) if config.normalize else None
+        self.encode, self._input_shape = encoder_for(config.net, spec, device, normalizer, dtype)
         self.online = self.build(derive(seed, "online"))
         self.prior = self.build(derive(seed, "prior")) if config.prior_scale else None
         self._ties = torch.Generator(device).manual_seed(derive(seed, "ties"))
-
-    def _encoder(self) -> tuple[Encoder, tuple[int, ...]]:
-        net, shape = self.config.net, self.spec.shape
-        least = {"fruit": 1, "nature": 36, "compact": 36}.get(net, 0) if isinstance(net, str) else 0
-        if least and (len(shape) != 3 or min(shape[1:]) < least):
-            needs = "images" + (f" of at least {least}x{least}" if least > 1 else "")
-            raise UsageError(
-                f"The {net} network needs {needs}, but {self.spec.name} has observations of shape {shape}."
-            )
-        if least > 1:
-            encoder = (Foreground if net == "compact" else Blocks)(self.spec, self.device, self.dtype)
-            return encoder, (16 * shape[0], shape[1] // 4, shape[2] // 4)
-        return (Normalizer(shape, clip=None) if self.config.normalize else Encoder()), shape
 
     def build(self, seed: int) -> Model:
         config, shape, actions = self.config, self._input_shape, self.spec.action_size
@@ -83,7 +70,10 @@ class QFunction:
                 sizes = (math.prod(shape), *config.hidden, actions + config.dueling)
                 return make_model(Mlp(sizes, "relu", config.heads, config.separate), self.device)
             if callable(config.net):
-                torso, hidden = torsos.own(config.net, shape, config.hidden[-1] if config.hidden else 64), ()
+                torso, hidden = (
+                    torsos.own(config.net, shape, config.hidden[-1] if config.hidden else 64),
+                    config.hidden[:0],
+                )
             else:
                 torso, hidden = torsos.BUILT_IN[config.net](shape), config.hidden
             module = HeadedNetwork(torso, torsos.width(torso, shape), hidden, config, actions)
@@ -116,12 +106,6 @@ class QFunction:
         if self.prior:
             q = q + self.prior_q(x)
         return q[:, 0].argmax(-1) if self.config.heads == 1 else maths.vote(q, self._ties)
-
-    def reset(self, mask: Tensor | None = None) -> None:
-        pass
-
-    def keep(self, rows: Tensor) -> None:
-        pass
 
     def _parts(self) -> dict[str, Any]:
         return {"encoder": self.encode, "online": self.online} | ({"prior": self.prior} if self.prior else {})

@@ -1,0 +1,1 @@
+"""Evolution Strategies, with the whole population in one batch."""

@@ -1,0 +1,144 @@
+"""The ES agent: one iteration is one generation."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastrl.agents.base import Context
+from fastrl.agents.es import maths
+from fastrl.agents.es.config import EsConfig
+from fastrl.agents.es.policy import Actor
+from fastrl.agents.es.rollout import Outcome, make_rollout
+from fastrl.errors import RunError, UsageError
+from fastrl.machine import free_memory, require_memory
+from fastrl.nets.optim import Optimizer
+from fastrl.nets.population import Perturbation
+from fastrl.nets.recurrent import ConvLstm
+from fastrl.noise import fill_normal
+from fastrl.seeding import derive
+
+__all__ = ["Actor", "Agent"]
+
+
+class Agent:
+    overlap = False
+
+    def __init__(self, config: EsConfig, context: Context) -> None:
+        self.config, self.phases, self.precision = config, context.phases, context.float_precision("es")
+        source, device, members = context.source, context.device, config.population + 1
+        if source.fixed_size not in (None, members):
+            raise UsageError(f"A population of {config.population} needs {members} envs, not {source.fixed_size}.")
+        self.actor = Actor(config, source.spec, device, context.seed)
+        model = self.actor.model
+        self.perturbation = Perturbation(model, config.rank)
+        self.optimizer = Optimizer("adam", model.params, model.grad, config.lr)
+
+        pair_bytes = 4 * self.perturbation.size + 64 * math.prod(source.spec.shape)
+        pairs = min(config.population // 2 + 1, config.chunk // 2 or max(1, free_memory(device) // 4 // pair_bytes))
+        require_memory(pairs * pair_bytes, device, f"A chunk of {2 * pairs:,} members", "Lower --chunk, or set --rank.")
+        self._noise = torch.empty(pairs, self.perturbation.size, device=device)
+        self._held: tuple[int, int] | None = None  # the generation and the first pair of that noise
+        self._scales = maths.member_scales(config.population, config.sigma, device)
+        self._key = derive(context.seed, "noise") << 32
+
+        self.env = context.make_env(members)
+        self.rollout = make_rollout(self.actor, self.perturbation, self.env, self.phases)
+        self.rollout.begin()
+        # Idle torch threads spin, and would take the CPUs from envpool's.
+        self.threads = 1 if source.backend == "envpool" else context.threads
+        self.updates, self.cap = 0, config.episode_cap
+        self._last: Outcome | None = None
+
+    def noise(self, first: int) -> Tensor:
+        """This generation's noise for a chunk of pairs. A pair's row depends on the seed and the generation alone."""
+        rows = self._noise[: len(self._scales) // 2 + 1 - first]
+        if self._held != (self.updates, first):
+            self.phases.enter("noise")
+            fill_normal(rows, self._key + self.updates, first * self.perturbation.size)
+            self._held = (self.updates, first)
+        return rows
+
+    def iterate(self) -> None:
+        self.phases.enter("env")
+        self.rollout.begin()
+        chunks = [
+            self.rollout.play(
+                first, self.noise(first // 2), self._scales[first : first + 2 * len(self._noise)], self.cap
+            )
+            for first in range(0, len(self._scales), 2 * len(self._noise))
+        ]
+        self.phases.enter("learn")
+        returns, lengths, sums = zip(*chunks, strict=True)
+        self.learn(Outcome(torch.cat(returns), torch.cat(lengths), torch.stack(sums).sum(0)))
+
+    def gradient(self, utility: Tensor) -> Tensor:
+        """The estimate of the gradient of utility [n], in the model's `grad`."""
+        weights, total = maths.pair_weights(utility, self.config.sigma), self.actor.model.grad.zero_()
+        for first in range(0, len(weights), len(self._noise)):
+            chunk, noise = weights[first : first + len(self._noise)], self.noise(first)
+            self.phases.enter("learn")
+            self.perturbation.accumulate(total, chunk, noise[: len(chunk)])
+        return total
+
+    def learn(self, outcome: Outcome) -> None:
+        config, model = self.config, self.actor.model
+        if not outcome.returns.isfinite().all():
+            member = int((~outcome.returns.isfinite()).nonzero()[0])
+            raise RunError(f"Member {member} of generation {self.updates + 1} had a NaN or infinite return.")
+        cost_gradient = self.gradient(maths.utilities(outcome.returns[:-1], config.shaping)).neg_()
+        cost_gradient.add_(model.params, alpha=config.weight_decay)
+        lr = config.lr * config.lr_decay**self.updates
+        if config.optimizer == "adam":
+            self.optimizer.lr.fill_(lr)
+            self.optimizer.step()
+        else:
+            model.params.sub_(cost_gradient, alpha=lr)
+        if config.normalize:
+            self.actor.normalizer.merge(outcome.lengths.sum(), outcome.sums)
+        if config.adaptive_cap:
+            self.cap = min(config.episode_cap, math.ceil(2 * outcome.lengths.double().mean()))
+        self.updates, self._last = self.updates + 1, outcome
+
+    def update_again(self) -> None:
+        assert self._last
+        self.learn(self._last)
+
+    def workload(self, steps: int, updates: int) -> dict[str, tuple[float, str]]:
+        actor, module, pairs = self.actor, self.actor.model.module, self.config.population // 2
+        x = actor.encode(torch.zeros(1, *actor.spec.shape, device=self._noise.device))
+        state = [x.new_zeros(1, 2, module.memory)] if isinstance(module, ConvLstm) else []
+        playing = steps * actor.model.flops(x, *state)
+        return {
+            "noise": (updates * pairs * self._noise[0].nbytes, "B"),
+            "act": (playing, "FLOP"),
+            "episodes": (playing, "FLOP"),
+            "learn": (updates * pairs * 2 * actor.model.size * max(1, self.config.rank), "FLOP"),
+        }
+
+    def metrics(self) -> dict[str, float]:
+        assert self._last
+        returns, lengths = self._last.returns.cpu().numpy(), self._last.lengths.cpu().numpy()
+        perturbed, unperturbed = returns[:-1], returns[-1]
+        return {
+            "episodes": self.updates * len(returns),
+            "return_mean": float(perturbed.mean()),
+            "return_variance": float(perturbed.var()),
+            "return_best": float(perturbed.max()),
+            "return_worst": float(perturbed.min()),
+            "unperturbed_return": float(unperturbed),
+            "unperturbed_rank": 1 + int((perturbed > unperturbed).sum()),
+            "length_mean": float(lengths.mean()),
+            "episode_cap": self.cap,
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        parts: dict[str, Any] = {"actor": self.actor, "optimizer": self.optimizer, "env": self.env}
+        return {name: part.state_dict() for name, part in parts.items()} | {"counters": [self.updates, self.cap]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.actor.load_state_dict(state["actor"])
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.env.load_state_dict(state["env"])
+        self.updates, self.cap = state["counters"]

@@ -1,0 +1,82 @@
+"""The policy that evolves: one network, played as it is or as a population."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastrl.agents.base import ActionFrame
+from fastrl.agents.es.config import EsConfig
+from fastrl.envs.spec import Spec
+from fastrl.errors import UsageError
+from fastrl.nets import torsos
+from fastrl.nets.inputs import Encoder, GreyFrame, Normalizer
+from fastrl.nets.mlp import Dense, Mlp, make_model
+from fastrl.nets.model import seeded
+from fastrl.nets.population import Population
+from fastrl.nets.recurrent import ConvLstm
+from fastrl.seeding import derive
+
+
+class Actor:
+    def __init__(self, config: EsConfig, spec: Spec, device: torch.device, seed: int = 0) -> None:
+        self.config, self.spec = config, spec
+        self.frame = ActionFrame(spec, config.scale_actions, device)
+        self.encode = GreyFrame(spec) if config.net == "conv-lstm" else Encoder()
+        # A frame has one mean and deviation for all its pixels; a vector has one for each feature.
+        shape = (1, 1) if config.net == "conv-lstm" else spec.shape
+        self.normalizer = Normalizer(shape, clip=10.0 if config.normalize else None).to(device)
+        with seeded(derive(seed, "policy")):
+            self.model = make_model(self._network(), device)
+        self._state: Tensor | None = None
+
+    def _network(self) -> nn.Module:
+        config, shape, outputs = self.config, self.spec.shape, self.spec.action_size
+        if callable(config.net):
+            return torsos.own_policy(config.net, shape, outputs)
+        if isinstance(self.encode, GreyFrame):
+            return ConvLstm(*self.encode.size, config.hidden[0], outputs)
+        if config.net == "linear":
+            return Mlp((math.prod(shape), outputs), config.activation, last_gain=0.0)
+        return Mlp((math.prod(shape), *config.hidden, outputs), config.activation, last_gain=0.1)
+
+    def act(self, obs: Tensor) -> Tensor:
+        return self.respond(self.encode(obs))
+
+    @torch.no_grad()
+    def respond(self, seen: Tensor, population: Population | None = None) -> Tensor:
+        """Actions for encoded observations, from this policy or from each row's member of a population."""
+        x, module = self.normalizer(seen), self.model.module
+        if isinstance(module, ConvLstm):
+            if self._state is None:
+                self._state = x.new_zeros(len(x), 2, module.memory)
+            if len(self._state) != len(x):
+                raise UsageError(f"The policy remembers {len(self._state)} envs but got {len(x)}. Call reset() first.")
+            out, self._state = module(x, self._state, population.apply if population else Dense.forward)
+        elif population:
+            out = module(x, population.apply) if isinstance(module, Mlp) else population.call(x)
+        else:
+            out = self.model(x)
+        return out.argmax(-1) if self.spec.discrete else self.frame(out)
+
+    def reset(self, mask: Tensor | None = None) -> None:
+        if mask is None or self._state is None:
+            self._state = None
+        elif mask.shape != self._state.shape[:1]:
+            raise UsageError(
+                f"The policy remembers {len(self._state)} envs, but the mask has shape {tuple(mask.shape)}."
+            )
+        else:
+            self._state[mask] = 0
+
+    def keep(self, rows: Tensor) -> None:
+        if self._state is not None:
+            self._state = self._state[rows]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"normalizer": self.normalizer.state_dict(), "model": self.model.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.normalizer.load_state_dict(state["normalizer"])
+        self.model.load_state_dict(state["model"])

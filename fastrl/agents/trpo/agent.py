@@ -1,0 +1,158 @@
+"""The TRPO agent: collect a batch from all envs, take one policy step, fit the critic."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastrl.agents.base import Context, generator_state, load_generator_state
+from fastrl.agents.trpo import maths, update
+from fastrl.agents.trpo.config import TrpoConfig
+from fastrl.agents.trpo.policy import Actor, Critic
+from fastrl.errors import RunError
+from fastrl.machine import require_memory
+
+__all__ = ["Actor", "Agent"]
+
+
+class Rollout:
+    """Time-major buffers of T steps of N envs, allocated once."""
+
+    def __init__(self, steps: int, obs: Tensor, actions: int, discrete: bool) -> None:
+        shape = (steps, len(obs))
+        self.obs = obs.new_zeros(steps + 1, *obs.shape)
+        self.final_obs = torch.zeros_like(self.obs[1:])
+        self.noise = obs.new_zeros(*shape, actions, dtype=torch.float32)
+        self.action = obs.new_zeros(shape, dtype=torch.int64) if discrete else torch.zeros_like(self.noise)  # unclipped
+        self.reward = obs.new_zeros(shape, dtype=torch.float32)
+        self.terminated, self.done = (obs.new_zeros(shape, dtype=torch.bool) for _ in range(2))
+        self.valid: Tensor | None = None  # only envs that spend steps on resetting have invalid rows
+        written = (self.obs[1:], self.reward, self.terminated, self.done, self.final_obs)  # in the order of a Step
+        self.rows = [(self.obs[t], self.noise[t], self.action[t], [x[t] for x in written]) for t in range(steps)]
+        self.obs[-1] = obs
+
+
+class Agent:
+    overlap = False
+
+    def __init__(self, config: TrpoConfig, context: Context) -> None:
+        self.config, self.phases, self.precision = config, context.phases, context.float_precision("trpo")
+        spec, device, length = context.source.spec, context.device, -(-config.batch_steps // context.num_envs)
+        each = 24 * math.prod(spec.shape) + 16 * (sum(config.hidden) + spec.action_size)
+        require_memory(
+            length * (context.num_envs * each + 5000), device, "A batch", "Lower --batch-steps or --num-envs."
+        )
+        self.actor = Actor(config, spec, device, context.seed)
+        self.critic = Critic(config, self.actor.shape, device, context.seed) if config.critic else None
+        self.env = context.make_env(context.num_envs, time_limit=config.episode_cap)
+        self.rollout = Rollout(length, self.env.reset(), spec.action_size, spec.discrete)
+        self.threads, self.updates = context.threads, 0
+        self._generator = context.generator("explore")
+        self._report: dict[str, Any] = {}
+
+    def iterate(self) -> None:
+        before = self.env.episodes.totals.clone()
+        self.collect()
+        self.learn()
+        episodes, returns, lengths = self.env.episodes.totals - before
+        self._report |= {
+            "batch_episodes": episodes,
+            "batch_return": returns / episodes,
+            "batch_length": lengths / episodes,
+        }
+
+    def collect(self) -> None:
+        actor, rollout, phases = self.actor, self.rollout, self.phases
+        phases.enter("act")
+        # Without a critic only whole episodes count, and none may have begun under an older policy.
+        rollout.obs[0] = rollout.obs[-1] if self.critic else self.env.reset()
+        actor.family.noise(rollout.noise, actor.log_std, self._generator)
+        for t, (obs, noise, action, row) in enumerate(rollout.rows):
+            phases.enter("act")
+            sent = actor.frame(actor.family.pick(actor.model(actor.encode(obs)), noise, out=action))
+            phases.enter("env")
+            step = self.env.step(sent)
+            phases.enter("store")
+            torch._foreach_copy_(row, step[:5])
+            if step.valid is not None:
+                rollout.valid = torch.ones_like(rollout.done) if rollout.valid is None else rollout.valid
+                rollout.valid[t] = step.valid
+
+    def learn(self) -> None:
+        config, actor, rollout = self.config, self.actor, self.rollout
+        self.phases.enter("advantages")
+        seen = rollout.obs[1:].flatten(0, 1)
+        if not self.updates:  # the untrained policy all but ignores its inputs, so their units may change under it
+            actor.encode.update(seen)
+        x, action, advantage, value = self.samples()
+        chosen = torch.randperm(len(x), generator=self._generator, device=x.device)
+        fisher_x = x[chosen[: math.ceil(config.fisher_fraction * len(x))]]
+        report = update.improve(actor, config, x, action, maths.standardize(advantage), fisher_x, self.phases)
+        self._report = report._asdict() | {"explained_variance": math.nan}
+        if self.critic:
+            self.phases.enter("critic")
+            self._report["explained_variance"] = maths.explained_variance(value, value + advantage)
+            self.critic.fit(x, value + advantage, value, self._generator)
+        if self.updates:
+            actor.encode.update(seen)
+        self.updates += 1
+
+    def samples(self) -> tuple[Tensor, ...]:
+        """Inputs, actions, advantages and values of the steps to learn from, flat."""
+        config, rollout, encode = self.config, self.rollout, self.actor.encode
+        x, usable = encode(rollout.obs.flatten(0, 1)), rollout.valid
+        if self.critic:
+            values = self.critic(x).view(-1, self.env.num_envs)
+            value, next_value, lam = values[:-1], values[1:].clone(), config.gae_lambda
+            if (timeout := rollout.done & ~rollout.terminated).any():
+                next_value[timeout] = self.critic(encode(rollout.final_obs[timeout]))
+        else:
+            value, next_value, lam = torch.zeros_like(rollout.reward), torch.zeros_like(rollout.reward), 1.0
+            usable = maths.in_finished_episode(rollout.done) & (True if usable is None else usable)
+        advantage = maths.advantages(
+            rollout.reward, value, next_value, rollout.terminated, rollout.done, config.gamma, lam
+        )
+        flat = (x[: value.numel()], rollout.action.flatten(0, 1), advantage.flatten(), value.flatten())
+        if usable is None:
+            return flat
+        if not usable.any():
+            raise RunError(
+                f"No episode finished in a batch of {len(usable):,} steps for each env, which leaves nothing to learn "
+                "from. Raise --batch-steps, lower --num-envs, or set --episode-cap."
+            )
+        return tuple(tensor[usable.flatten()] for tensor in flat)
+
+    def update_again(self) -> None:
+        self.learn()
+
+    def workload(self, steps: int, updates: int) -> dict[str, tuple[float, str]]:
+        """In forward passes: a backward counts as two, and so does a tangent pass."""
+        config, x = self.config, self.actor.encode(self.rollout.obs[0])
+        policy, critic = self.actor.model.flops(x), self.critic.model.flops(x) if self.critic else 0
+        passes = {
+            "act": policy,
+            "advantages": critic,
+            "natural gradient": policy * (3 + config.fisher_fraction * (5 + 4 * config.cg_iterations)),
+            "line search": policy,
+            "critic": critic * 3 * config.critic_epochs,
+        }
+        return {phase: (steps * flops, "FLOP") for phase, flops in passes.items() if flops}
+
+    def metrics(self) -> dict[str, float]:
+        return self.env.episodes.metrics() | {name: float(value) for name, value in self._report.items()}
+
+    def _parts(self) -> dict[str, Any]:
+        return {"actor": self.actor} | ({"critic": self.critic} if self.critic else {})
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {"env": self.env.state_dict(), "generator": generator_state(self._generator), "updates": self.updates}
+        return state | {name: part.state_dict() for name, part in self._parts().items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, part in self._parts().items():
+            part.load_state_dict(state[name])
+        obs = self.env.load_state_dict(state["env"])
+        self.rollout.obs[-1] = self.env.reset() if obs is None else obs
+        load_generator_state(self._generator, state["generator"], self.env.steps)
+        self.updates = state["updates"]

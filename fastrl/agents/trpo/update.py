@@ -1,0 +1,71 @@
+"""One trust-region step on a policy's flat parameters."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastrl.agents.trpo import maths
+from fastrl.agents.trpo.config import TrpoConfig
+from fastrl.agents.trpo.policy import Actor
+from fastrl.phases import Phases
+
+
+class Report(NamedTuple):
+    """A rejected step has a KL and a gain of 0."""
+
+    kl: float
+    surrogate_gain: float
+    line_search_tries: int
+    entropy: float
+
+
+def _pull_back(actor: Actor, by_output: Tensor, by_extra: Tensor) -> Tensor:
+    actor.model.backward(by_output)
+    actor.model.grad[actor.model.size :] = by_extra
+    return actor.model.grad
+
+
+def fisher_product(actor: Actor, x: Tensor, damping: float) -> Callable[[Tensor], Tensor]:
+    """v -> (F + damping) v for the states `x`, as J' M J v from the activations of one forward pass."""
+    model = actor.model
+    distribution = actor.distribution(model.forward(x))
+
+    def product(v: Tensor) -> Tensor:
+        return _pull_back(actor, *distribution.metric(model.jvp(v), v[model.size :])).add(v, alpha=damping)
+
+    return product
+
+
+def natural_step(
+    actor: Actor, config: TrpoConfig, x: Tensor, action: Tensor, advantage: Tensor, fisher_x: Tensor
+) -> tuple[Any, Tensor]:
+    """The present distribution, and the step whose KL the Fisher matrix puts at delta. It is 0 if there is none."""
+    old = actor.distribution(actor.model.forward(x))
+    gradient = _pull_back(actor, *old.score(action, advantage / len(x))).clone()
+    product = fisher_product(actor, fisher_x, config.cg_damping)
+    direction = maths.conjugate_gradient(product, gradient, config.cg_iterations, config.cg_tolerance)
+    step = direction * (2 * config.delta / (direction @ product(direction))).sqrt()
+    return old, torch.where(step.isfinite().all(), step, 0)
+
+
+def improve(
+    actor: Actor, config: TrpoConfig, x: Tensor, action: Tensor, advantage: Tensor, fisher_x: Tensor, phases: Phases
+) -> Report:
+    """Takes the longest tried step that keeps within delta and raises the surrogate, or leaves the policy as it was."""
+    phases.enter("natural gradient")
+    old, step = natural_step(actor, config, x, action, advantage, fisher_x)
+    phases.enter("line search")
+    params, old_log_prob, entropy = actor.model.params, old.log_prob(action), float(old.entropy())
+    start = params.clone()
+    tries = config.line_search_tries if step.any() else 0
+    for attempt in range(tries):
+        torch.add(start, step, alpha=config.line_search_shrink**-attempt, out=params)
+        new = actor.distribution(actor.model(x))
+        gain = (torch.expm1(new.log_prob(action) - old_log_prob) * advantage).mean()  # the surrogate less its old value
+        kl, gain = torch.stack([old.kl(new).mean(), gain]).tolist()
+        if kl <= config.delta and gain > 0:
+            return Report(kl, gain, attempt + 1, entropy)
+    params.copy_(start)
+    return Report(0.0, 0.0, tries, entropy)

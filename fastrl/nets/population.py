@@ -1,0 +1,113 @@
+"""Many perturbed copies of one network, run as one batch without building any of them.
+
+A layer is one [inputs + 1, outputs] matrix M whose last row is the bias. Members 2i and 2i + 1 use M + sigma E and
+M - sigma E, where E comes from row i of a noise matrix: entry by entry, or at rank r as A B / sqrt(r).
+"""
+
+import itertools
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastrl import kernels
+from fastrl.kernels.dense import add_product, matmul
+from fastrl.nets.mlp import Dense
+from fastrl.nets.model import Model
+
+
+class Perturbation:
+    """Where each layer's noise lies in a row of the noise matrix. Rank 0 means full rank."""
+
+    def __init__(self, model: Model, rank: int) -> None:
+        self.model, self.rank = model, rank
+        self.layers = [layer for layer in model.module.modules() if isinstance(layer, Dense)]
+        self.shapes = [(len(layer.weight) + 1, len(layer.bias)) for layer in self.layers]
+        sizes = [rank * (rows + columns) if rank else rows * columns for rows, columns in self.shapes]
+        self.offsets = [0, *itertools.accumulate(sizes)]
+        self.size = self.offsets[-1] if rank else model.size
+
+    def factors(self, noise: Tensor, index: int) -> tuple[Tensor, ...]:
+        """One layer's noise for all pairs: (E,), or (A [P, inputs + 1, r], B [P, r, outputs])."""
+        (rows, columns), part = self.shapes[index], noise[:, self.offsets[index] : self.offsets[index + 1]]
+        if not self.rank:
+            return (part.unflatten(1, (rows, columns)),)
+        cut = rows * self.rank
+        return part[:, :cut].unflatten(1, (rows, self.rank)), part[:, cut:].unflatten(1, (self.rank, columns))
+
+    def accumulate(self, total: Tensor, weights: Tensor, noise: Tensor) -> None:
+        """Adds the sum over pairs of weight times E to a flat parameter vector, as one product for each layer."""
+        if not self.rank:
+            return add_product(total[None], weights[None], noise)
+        for index, part in enumerate(total.split([rows * columns for rows, columns in self.shapes])):
+            a, b = self.factors(noise, index)
+            left = (a * (weights * self.rank**-0.5)[:, None, None]).transpose(0, 1).flatten(1)
+            add_product(part.view(self.shapes[index]), left, b.flatten(0, 1).contiguous())
+
+
+class Population:
+    """The members that are playing: row j of a batch is member `members[j]`, whose noise is scaled by `scales`."""
+
+    def __init__(self, perturbation: Perturbation, noise: Tensor, scales: Tensor) -> None:
+        self.perturbation, self.noise = perturbation, noise
+        self.members, self.scales = torch.arange(len(scales), device=scales.device), scales
+        self._factors = {layer: perturbation.factors(noise, i) for i, layer in enumerate(perturbation.layers)}
+        self._fast = kernels.serve(noise.device)
+
+    def keep(self, rows: Tensor) -> None:
+        self.members, self.scales = self.members[rows], self.scales[rows]
+
+    def apply(self, layer: Any, x: Tensor) -> Tensor:
+        """`Dense.forward` with each member's own weights. A member's rows of `x`, one for each patch, lie together."""
+        y, rank, pairs = layer(x), self.perturbation.rank, self.members // 2
+        x, by_member = (t.view(len(pairs), -1, t.shape[1]) for t in (x, y))  # [members, patches, features]
+        if rank:
+            a, b = (factor[pairs] for factor in self._factors[layer])
+            thin = torch.baddbmm(a[:, -1:], x, a[:, :-1]) * (self.scales * rank**-0.5)[:, None, None]
+            by_member.addcmul_(thin, b) if rank == 1 else by_member.baddbmm_(thin, b)
+        elif self._fast:
+            arrays = [t.numpy() for t in (by_member, x.contiguous(), pairs, self.scales)]
+            offset = self.perturbation.offsets[self.perturbation.layers.index(layer)]
+            _add_full_rank(*arrays, self.noise.numpy(), offset)
+        else:  # a pair shares one read of its noise
+            (e,), padded = self._factors[layer], x.new_zeros(2 * len(self.noise), *x.shape[1:])
+            padded = padded.index_copy_(0, self.members, x).view(len(e), -1, x.shape[2])
+            change = torch.baddbmm(e[:, -1:], padded, e[:, :-1]).view(2 * len(e), *by_member.shape[1:])
+            by_member.addcmul_(change[self.members], self.scales[:, None, None])
+        return y
+
+    def call(self, x: Tensor) -> Tensor:
+        """For a module of any kind, at full rank: maps it over the members' explicit weights."""
+        model = self.perturbation.model
+
+        def member(change: dict[str, Tensor], row: Tensor) -> Tensor:
+            weights = {name: weight.detach() + change[name] for name, weight in model.weights.items()}
+            return torch.func.functional_call(model.module, weights, (row[None],))[0]
+
+        changes = self.noise[self.members // 2] * self.scales[:, None]
+        views = {
+            name: changes.as_strided((len(x), *view.shape), (model.size, *view.stride()), view.storage_offset())
+            for name, view in zip(model.weights, model.split(model.params), strict=True)
+        }
+        return torch.vmap(member)(views, x)
+
+
+@kernels.fast_kernel
+def _add_full_rank(
+    y: np.ndarray, x: np.ndarray, pairs: np.ndarray, scales: np.ndarray, noise: np.ndarray, offset: int
+) -> None:
+    (_, patches, inputs), outputs = x.shape, y.shape[2]
+    change = np.empty((patches, outputs), np.float32)
+    for member in range(len(x)):
+        e = noise[pairs[member], offset : offset + (inputs + 1) * outputs].reshape(inputs + 1, outputs)
+        if patches > 1:
+            matmul(change, e[inputs:], x[member], e[:inputs])
+        else:  # bound by memory, so read the noise in order
+            change[0] = e[inputs]
+            for i in range(inputs):
+                for j in range(outputs):
+                    change[0, j] += x[member, 0, i] * e[i, j]
+        for patch in range(patches):
+            for j in range(outputs):
+                y[member, patch, j] += scales[member] * change[patch, j]

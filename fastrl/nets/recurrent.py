@@ -1,0 +1,33 @@
+"""The conv-LSTM network. Every layer is a `Dense`, so a population can perturb them all in one way."""
+
+import torch
+from torch import Tensor, nn
+
+from fastrl.nets.mlp import Apply, Dense
+
+_CHANNELS = 32
+
+
+class ConvLstm(nn.Module):
+    """Four 3x3 stride-2 convolutions with SELU, an LSTM cell and a linear layer, on grey frames [B, H, W]."""
+
+    def __init__(self, height: int, width: int, memory: int, outputs: int) -> None:
+        super().__init__()
+        self.memory, self.layers, channels = memory, nn.ModuleList(), 1
+        for _ in range(4):
+            self.layers.append(Dense(9 * channels, _CHANNELS))
+            height, width, channels = -(-height // 2), -(-width // 2), _CHANNELS
+        self.layers.extend([Dense(height * width * channels + memory, 4 * memory), Dense(memory, outputs)])
+
+    def forward(self, frames: Tensor, state: Tensor, apply: Apply = Dense.forward) -> tuple[Tensor, Tensor]:
+        """`state` is [B, 2, memory]: the LSTM's output and its cell."""
+        *convolutions, lstm, last = self.layers
+        x = frames[..., None]  # channels last
+        for layer in convolutions:
+            patches = nn.functional.pad(x, (0, 0, 1, 1, 1, 1)).unfold(1, 3, 2).unfold(2, 3, 2)  # [B, H, W, C, 3, 3]
+            x = apply(layer, patches.permute(0, 1, 2, 4, 5, 3).reshape(-1, 9 * x.shape[3]))
+            x = torch.selu_(x).view(*patches.shape[:3], _CHANNELS)
+        admit, forget, candidate, reveal = apply(lstm, torch.cat([x.flatten(1), state[:, 0]], 1)).chunk(4, 1)
+        cell = forget.sigmoid() * state[:, 1] + admit.sigmoid() * candidate.tanh()
+        output = reveal.sigmoid() * cell.tanh()
+        return apply(last, output), torch.stack([output, cell], 1)
