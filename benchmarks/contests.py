@@ -1,0 +1,179 @@
+"""Every published figure: what is measured, beside what, and the aim."""
+
+from typing import NamedTuple
+
+
+class Side(NamedTuple):
+    label: str
+    function: str  # under this package
+    arguments: dict
+
+    @property
+    def key(self):
+        return f"{self.function}({', '.join(f'{name}={value!r}' for name, value in self.arguments.items())})"
+
+
+class Contest(NamedTuple):
+    name: str
+    title: str
+    unit: str
+    ours: Side
+    other: Side | None = None
+    aim: float | None = None  # for the ratio if there is another side, else for the figure itself
+
+    @property
+    def higher_is_better(self):
+        return self.unit.endswith("/s") or self.unit == "% of bare"
+
+
+def ours(function, label="fastrl", **arguments):
+    return Side(label, f"ours.{function}", arguments)
+
+
+def peer(label, function, **arguments):
+    return Side(label, f"peers.{function}", arguments)
+
+
+def race(name, agent, env, score, aim, label, make, seeds, eval_every):
+    """Against a Stable-Baselines3 agent. Both sides are evaluated equally often."""
+    shared = {"env": env, "score": score, "seeds": seeds, "eval_every": eval_every}
+    sides = (
+        ours("time_to_score", agent=agent, seconds=120, **shared),
+        peer(label, "sb3.time_to_score", make=make, **shared),
+    )
+    return Contest(name, f"`{agent}`, {env} to {score:,}", "s", *sides, aim)
+
+
+def solo(name, agent, env, score, seeds, seconds, aim=None, note="", **options):
+    side = ours(
+        "time_to_score",
+        agent=agent,
+        env=env,
+        score=score,
+        seeds=seeds,
+        seconds=seconds,
+        **options,
+    )
+    return Contest(name, f"`{agent}`, {env} to {score:,}{note}", "s", side, None, aim)
+
+
+def samplers():
+    for size in (32, 512):
+        tree = peer("Tianshou's tree", "tianshou.tree_microseconds", batch_size=size)
+        buffer = peer("cpprb", "cpprb.buffer_microseconds", batch_size=size)
+        for title, kind, other, aim in (
+            ("Sum tree", "proportional", tree, 2.5),
+            ("Sum tree", "proportional", buffer, None),
+            ("Rank heap", "rank", tree, 1),
+        ):
+            side = ours("case_microseconds", name=f"sampler/{kind}", batch_size=size)
+            yield Contest("samplers", f"{title}, batch {size}", "us", side, other, aim)
+
+
+def same_dqn(name, title, env, aim, batch_size, window, **options):
+    options |= {
+        "replay": "proportional",
+        "n_step": 3,
+        "replay_ratio": 8,
+        "num_envs": 16,
+        "warmup_steps": 1000,
+    }
+    side = ours(
+        "loop_rate",
+        agent="dqn",
+        env=env,
+        backend="envpool",
+        batch_size=batch_size,
+        window=window,
+        **options,
+    )
+    other = peer("Tianshou", "tianshou.dqn_rate", env=env, batch_size=batch_size, window=window)
+    return Contest(name, title, "steps/s", side, other, aim)
+
+
+def same_trpo(other, **options):
+    options |= {
+        "hidden": (64, 64),
+        "batch_steps": 2048,
+        "fisher_fraction": 1,
+        "critic_epochs": 20,
+    }
+    side = ours("update_milliseconds", agent="trpo", env="HalfCheetah-v5", **options)
+    return Contest(
+        "trpo-update",
+        f"TRPO update, {options['cg_iterations']} CG steps",
+        "ms",
+        side,
+        other,
+        3,
+    )
+
+
+def share(name, agent, env, aim, window, note="", **options):
+    side = ours("share_of_bare_rate", agent=agent, env=env, window=window, **options)
+    return Contest(name, f"`{agent}`, {env}{note}", "% of bare", side, None, aim)
+
+
+def tenfold(title, option, small, aim=None, **shared):
+    large, small = (ours("loop_rate", f"{size:,}", **{option: size}, **shared) for size in (10 * small, small))
+    return Contest("tenfold", f"{title} {large.label}", "steps/s", large, small, aim)
+
+
+_ES_CLASSIC = ours("run_rate", agent="es", env="CartPole-v1", steps=2_000_000, preset="classic")
+
+# fmt: off
+TABLES = {
+    "score": [
+        solo("fruit", "bootdqn", "Fruit-v0", 0.95, 5, 60, 25)._replace(
+            other=peer("plain torch", "plain.fruit_seconds", seeds=3)),
+        race("cartpole", "dqn", "CartPole-v1", 475, 10, "SB3", "dqn_cartpole", 5, 2000),
+        solo("cartpole", "dqn", "CartPole-v1", 475, 5, 60, note=", envpool, rank", backend="envpool", replay="rank"),
+        solo("pong", "dqn", "Pong-v5", 18, 3, 600, 300),
+        race("pendulum", "trpo", "Pendulum-v1", -200, 15, "sb3-contrib", "trpo_pendulum", 5, 4096),
+        race("cheetah", "trpo", "HalfCheetah-v5", 1500, 6, "sb3-contrib", "trpo_cheetah", 3, 20_480),
+        race("swimmer", "es", "Swimmer-v5", 300, 3, "sb3-contrib ARS", "ars_swimmer", 3, 50_000),
+        solo("es-cartpole", "es", "CartPole-v1", 475, 5, 60, note=", classic", preset="classic"),
+    ],
+    "work": [
+        same_dqn("dqn-mlp", "DQN, CartPole, 64x64", "CartPole-v1", 10, 64, 1.0, hidden=(64, 64)),
+        same_dqn("dqn-nature", "DQN, Pong, Nature net", "Pong-v5", 2, 32, 1.5, net="nature"),
+        same_trpo(peer("sb3-contrib", "sb3.trpo_update_milliseconds"), cg_iterations=25, critic_batch=128),
+        same_trpo(peer("Tianshou", "tianshou.trpo_update_milliseconds"), cg_iterations=10, critic_batch=2048),
+        Contest("es-cartpole", "ES, CartPole, classic", "steps/s", _ES_CLASSIC,
+                peer("EvoTorch GymNE", "evotorch.gymne_rate"), 200),
+        Contest("es-cartpole", "ES, CartPole, classic", "steps/s", _ES_CLASSIC,
+                peer("EvoTorch VecGymNE", "evotorch.vectorized_rate"), 10),
+        Contest("noise", "Gaussian noise", "normals/s", ours("case_rate", name="noise"),
+                peer("torch", "plain.normal_rate"), 5),
+        *samplers(),
+    ],
+    "ceilings": [
+        share("trpo-share", "trpo", "HalfCheetah-v5", 70, 2),
+        share("trpo-share", "trpo", "Hopper-v5", 70, 2),
+        share("es-share", "es", "HalfCheetah-v5", 80, 2),
+        share("es-share", "es", "Hopper-v5", 80, 4),
+        share("es-pong", "es", "Pong-v5", 50, 0.1, ", conv-LSTM, rank 1", population=40, rank=1, episode_cap=300),
+        share("es-pong", "es", "Pong-v5", None, 0.1, ", conv-LSTM, full rank", population=40, rank=0, episode_cap=300),
+    ],
+    "tenfold": [
+        tenfold("`dqn`, envs", "num_envs", 16, agent="dqn", env="CartPole-v1"),
+        tenfold("`dqn`, full replay of", "capacity", 100_000, agent="dqn", env="CartPole-v1", warmup_steps=1_000_000),
+        tenfold("`trpo`, envs", "num_envs", 32, agent="trpo", env="Pendulum-v1"),
+        tenfold("`es`, population", "population", 40, 1, agent="es", env="Pendulum-v1", preset="classic"),
+        Contest("tenfold", "`es`, population 20,000", "MB", ours("population_megabytes", population=20_000),
+                ours("population_megabytes", "2,000", population=2000), 0.1),
+    ],
+    "other": [
+        Contest("fruit-env", "Fruit alone, 4,096 envs", "steps/s", ours("case_rate", name="env/fruit"), None, 1e7),
+        *(Contest("memory", f"Replay of 1,000,000 Atari steps, {count} env(s)", "GB",
+                  ours("replay_gigabytes", num_envs=count), None, 7.3) for count in (1, 64)),
+        Contest("timers", "Phase timers, on", "%", ours("timer_overhead", on=True), None, 2),
+        Contest("timers", "Phase timers, off", "%", ours("timer_overhead", on=False)),
+        Contest("startup", "`fastrl --help`", "s", ours("help_seconds"), None, 0.5),
+        Contest("startup", "Launch to first update, warm", "s", ours("startup_seconds", cold=False), None, 4),
+        Contest("startup", "Launch to first update, cold", "s", ours("startup_seconds", cold=True), None, 20),
+    ],
+}
+# fmt: on
+
+CONTESTS = [contest for table in TABLES.values() for contest in table]

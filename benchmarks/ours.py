@@ -1,0 +1,219 @@
+"""fastrl's side of each comparison. Every function returns a list of samples."""
+
+import itertools
+import math
+import os
+import subprocess
+import sys
+import tempfile
+import time
+
+import numpy as np
+import torch
+
+import fastrl
+from fastrl.envs.base import Step
+from fastrl.envs.source import find
+from fastrl.perf import cases, ceilings, measure
+from fastrl.perf.profile import Timer
+from fastrl.phases import Phases
+from fastrl.replay import RankSampler
+from fastrl.replay.storage import Layout, Storage
+from fastrl.runs.config import resolve
+from fastrl.runs.start import build
+
+
+def _summary(agent, env, **options):
+    with tempfile.TemporaryDirectory() as out:
+        summary = fastrl.train(agent, env, out=out, device="cpu", quiet=True, **options).summary
+    print(
+        "   ",
+        {key: summary[key] for key in ("seed", "env_steps", "train_seconds", "eval_return")},
+        flush=True,
+    )
+    return summary
+
+
+def time_to_score(agent, env, score, seeds, seconds, **options):
+    """`train_seconds` of whole runs, the final save included."""
+    runs = [_summary(agent, env, target_return=score, seconds=seconds, seed=seed, **options) for seed in range(seeds)]
+    return [run["train_seconds"] if run["reached_target"] else math.inf for run in runs]
+
+
+def run_rate(agent, env, steps, **options):
+    """`steps_per_second` of whole runs."""
+    return [_summary(agent, env, steps=steps, seed=seed, **options)["steps_per_second"] for seed in range(5)]
+
+
+def case_rate(name, **scale):
+    with cases.catalogue()[name].setup(cases.Scale(device="cpu", **scale)) as work:
+        return measure.rates(work, 5, 0.5)
+
+
+def case_microseconds(name, **scale):
+    return [1e6 / rate for rate in case_rate(name, **scale)]
+
+
+def loop_rate(agent, env, window=1.0, **options):
+    with cases.training(agent, {"env": env} | options, True, cases.Scale(device="cpu")) as work:
+        return measure.rates(work, 5, window)
+
+
+def update_milliseconds(agent, env, **options):
+    """Each update gets a fresh batch, whose collection is not timed."""
+    times = []
+    with build(resolve(agent, {"env": env, "device": "cpu"} | options)) as (_, trained):
+        for _ in range(8):
+            trained.collect()
+            start = time.perf_counter()
+            trained.learn()
+            times.append(1e3 * (time.perf_counter() - start))
+    return times[1:]
+
+
+def share_of_bare_rate(agent, env, window, **options):
+    """Percent of envpool's own rate with random actions, as many envs and all threads. The two take turns, as the
+    machine drifts, over a run from its start."""
+    with build(resolve(agent, {"env": env, "device": "cpu"} | options)) as (
+        context,
+        trained,
+    ):
+
+        def rate(work, seconds):
+            start, done = time.perf_counter(), 0
+            while time.perf_counter() - start < seconds:
+                done += work()
+            return done / (time.perf_counter() - start)
+
+        def iteration():
+            before = trained.env.steps
+            trained.iterate()
+            return trained.env.steps - before
+
+        iteration()
+        with ceilings.bare_env(context, trained.env.num_envs) as bare:
+            rate(bare, 0.5)
+            pairs = [(rate(iteration, window), rate(bare, 1.0)) for _ in range(5)]
+    print(
+        "    steps/s of the loop and of the bare env:",
+        np.median(pairs, 0).round(),
+        flush=True,
+    )
+    return [100 * loop / alone for loop, alone in pairs]
+
+
+def replay_gigabytes(num_envs):
+    """Growth of resident memory from filling 1,000,000 Atari steps and their rank heap, the largest sampler."""
+    spec, cpu = find("Pong-v5").spec, torch.device("cpu")
+    obs, flags = (
+        torch.ones(num_envs, *spec.shape, dtype=torch.uint8),
+        torch.zeros(num_envs, dtype=torch.bool),
+    )
+    step, action = (
+        Step(obs, torch.zeros(num_envs), flags, flags, obs),
+        torch.zeros(num_envs, dtype=torch.long),
+    )
+
+    def fill(capacity):
+        layout = Layout.of(spec, num_envs, capacity, n_step=3)
+        storage, sampler = (
+            Storage(spec, layout, 1, 0.99, cpu),
+            RankSampler(layout.slots),
+        )
+        for _ in range(layout.rows):
+            storage.add(action, flags[:, None], step)
+        sampler.insert(storage.drawable.nonzero()[:, 0])
+        assert len(sampler) >= capacity
+
+    fill(100)
+    measure.reset_peak_memory()
+    before = measure.peak_memory()
+    fill(1_000_000)
+    return [(measure.peak_memory() - before) / 1e9]
+
+
+def population_megabytes(population):
+    """Growth of resident memory over three generations."""
+
+    def evolve(size):
+        with build(resolve("es", {"env": "CartPole-v1", "preset": "classic", "population": size})) as (_, agent):
+            for _ in range(3):
+                agent.iterate()
+
+    evolve(2)
+    measure.reset_peak_memory()
+    before = measure.peak_memory()
+    evolve(population)
+    return [(measure.peak_memory() - before) / 1e6]
+
+
+def timer_overhead(on):
+    """Percent of the loop with the shortest phases, `dqn` on CartPole: calls in an iteration times the cost of one."""
+
+    class Count(Phases):
+        calls = 0
+
+        def enter(self, name):
+            self.calls += 1
+
+    count, timer = Count(), Timer() if on else Phases()
+    with build(resolve("dqn", {"env": "CartPole-v1"}), count) as (_, agent):
+        while not agent.updates:
+            agent.iterate()
+        count.calls = 0
+        for _ in range(100):
+            agent.iterate()
+        calls, agent.phases = count.calls / 100, Phases()
+        iterations = measure.rates(lambda: agent.iterate() or 1, 5, 0.3)
+
+    def laps():
+        for _ in itertools.repeat(None, 1000):
+            timer.enter("phase")
+        return 1000
+
+    return [100 * calls * a / b for a, b in zip(iterations, measure.rates(laps, 5, 0.1), strict=True)]
+
+
+def _process_seconds(*args, **variables):
+    start = time.perf_counter()
+    subprocess.run(
+        [sys.executable, *args],
+        check=True,
+        capture_output=True,
+        env=os.environ | variables,
+    )
+    return time.perf_counter() - start
+
+
+def help_seconds():
+    return [_process_seconds("-m", "fastrl", "--help") for _ in range(7)]
+
+
+_FIRST_UPDATE = """
+import os, sys
+from fastrl.runs import curve, loop
+from fastrl.runs.config import resolve
+from fastrl.runs.start import build
+with build(resolve(sys.argv[1], {"env": sys.argv[2]})) as (_, agent):
+    while not agent.updates:
+        agent.iterate()
+    os._exit(0)
+"""
+
+
+def startup_seconds(cold):
+    """From launching Python to the end of the first update, for the slowest agent. Cold: no kernel is compiled yet."""
+    times = []
+    for pair in (
+        ("dqn", "CartPole-v1"),
+        ("bootdqn", "Fruit-v0"),
+        ("trpo", "Pendulum-v1"),
+        ("es", "CartPole-v1"),
+    ):
+        with tempfile.TemporaryDirectory() as empty:
+            variables = {"NUMBA_CACHE_DIR": empty} if cold else {}
+            times.append(
+                [_process_seconds("-c", _FIRST_UPDATE, *pair, **variables) for _ in range(1 if cold else 2)][-1]
+            )
+    print("    dqn, bootdqn, trpo, es:", np.round(times, 1), flush=True)
+    return [max(times)]

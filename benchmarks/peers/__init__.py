@@ -1,0 +1,1 @@
+"""The other side of each comparison, at its best settings."""

@@ -1,0 +1,33 @@
+"""What every peer gets: its better thread count, and evaluation that is not timed."""
+
+import time
+
+import numpy as np
+import torch
+
+from fastrl.machine import usable_cpus
+
+
+def use_better_threads(trial):
+    """Leaves torch at one thread or at all of them, whichever runs `trial` sooner."""
+
+    def seconds(threads):
+        torch.set_num_threads(threads)
+        start = time.perf_counter()
+        trial()
+        return time.perf_counter() - start
+
+    seconds(1)
+    torch.set_num_threads(best := min({1, usable_cpus()}, key=seconds))
+    print(f"    {best} thread(s)", flush=True)
+
+
+def mean_return(envs, act):
+    """Of the first episode of each env of a vector env."""
+    obs, _ = envs.reset()
+    total, playing = np.zeros(envs.num_envs), np.ones(envs.num_envs, bool)
+    while playing.any():
+        obs, reward, terminated, truncated, _ = envs.step(act(obs))
+        total += reward * playing
+        playing &= ~(terminated | truncated)
+    return total.mean()

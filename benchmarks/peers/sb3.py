@@ -1,0 +1,103 @@
+"""Stable-Baselines3 and sb3-contrib, with the settings in rl-baselines3-zoo's hyperparams/ folder."""
+
+import math
+import time
+
+import envpool
+from sb3_contrib import ARS, TRPO
+from stable_baselines3 import DQN
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
+
+from benchmarks.peers.common import mean_return, use_better_threads
+
+
+def dqn_cartpole(seed):
+    """The zoo explores for 16% of 50,000 steps. A run here may last three times as long, on the same schedule."""
+    # fmt: off
+    return DQN(
+        "MlpPolicy", make_vec_env("CartPole-v1", seed=seed), learning_rate=2.3e-3, batch_size=64, buffer_size=100_000,
+        learning_starts=1000, gamma=0.99, target_update_interval=10, train_freq=256, gradient_steps=128,
+        exploration_fraction=0.16 / 3, exploration_final_eps=0.04, policy_kwargs={"net_arch": [256, 256]}, seed=seed,
+    ), 150_000
+    # fmt: on
+
+
+def trpo_pendulum(seed):
+    envs, settings = make_vec_env("Pendulum-v1", 2, seed), {"n_steps": 1024, "gamma": 0.9, "n_critic_updates": 15}
+    return TRPO("MlpPolicy", envs, use_sde=True, sde_sample_freq=4, seed=seed, **settings), 300_000
+
+
+def trpo_cheetah(seed):
+    # fmt: off
+    return TRPO(
+        "MlpPolicy", VecNormalize(make_vec_env("HalfCheetah-v5", 2, seed)), batch_size=128, n_steps=1024, gamma=0.99,
+        gae_lambda=0.95, cg_max_steps=25, cg_damping=0.1, n_critic_updates=20, learning_rate=1e-3, target_kl=0.04,
+        seed=seed,
+    ), 1_000_000
+    # fmt: on
+
+
+def ars_swimmer(seed):
+    settings = {"learning_rate": 0.02, "delta_std": 0.01, "n_delta": 1, "n_top": 1}
+    return ARS("LinearPolicy", make_vec_env("Swimmer-v5", seed=seed), seed=seed, **settings), 2_000_000
+
+
+class _Reached(Exception):
+    pass
+
+
+class _Judge(BaseCallback):
+    """Evaluates between updates, off the clock."""
+
+    def __init__(self, env, score, every, seed):
+        super().__init__()
+        self.envs = envpool.make_gymnasium(env, num_envs=20, seed=1000 * (seed + 1))
+        self.score, self.every, self.due, self.seconds, self.since = score, every, every, 0.0, time.perf_counter()
+
+    def _on_step(self):
+        return True
+
+    def _on_rollout_start(self):
+        if self.model.num_timesteps >= self.due:
+            self.seconds += time.perf_counter() - self.since
+            self.due += self.every
+            if mean_return(self.envs, self._act) >= self.score:
+                raise _Reached
+            self.since = time.perf_counter()
+
+    def _act(self, obs):
+        normalizer = self.model.get_vec_normalize_env()
+        return self.model.predict(normalizer.normalize_obs(obs) if normalizer else obs, deterministic=True)[0]
+
+
+def _seconds(make, env, score, eval_every, seed):
+    model, budget = make(seed)
+    judge = _Judge(env, score, eval_every, seed)
+    try:
+        model.learn(budget, judge)
+    except _Reached:
+        print(f"    seed {seed}: {model.num_timesteps:,} steps, {judge.seconds:.1f} s", flush=True)
+        return judge.seconds
+    return math.inf
+
+
+def time_to_score(make, env, score, seeds, eval_every):
+    use_better_threads(lambda: globals()[make](0)[0].learn(2048))
+    return [_seconds(globals()[make], env, score, eval_every, seed) for seed in range(seeds)]
+
+
+def trpo_update_milliseconds():
+    model, _ = trpo_cheetah(0)
+    use_better_threads(lambda: model.learn(1))
+    train, times = model.train, []
+
+    def timed():
+        start = time.perf_counter()
+        train()
+        times.append(1e3 * (time.perf_counter() - start))
+
+    model.train = timed
+    model.learn(7 * 2048)
+    return times

@@ -1,0 +1,72 @@
+"""The least time that a phase could take on this machine, where that can be measured."""
+
+import contextlib
+import statistics
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from fastrl import machine
+from fastrl.agents.base import Agent, Context
+from fastrl.envs.pool import PoolEnv
+from fastrl.perf import measure
+from fastrl.perf.cases import random_actions
+from fastrl.perf.measure import Work
+
+_SECONDS = 0.15
+
+
+class Ceiling(NamedTuple):
+    what: str
+    rate: float
+    unit: str
+    seconds: float  # that the phase's work would take at that rate
+
+
+@contextlib.contextmanager
+def bare_env(context: Context, num_envs: int) -> Iterator[Work]:
+    """Random actions on all the threads, with no agent. For envpool, its own `step` and nothing else."""
+    with contextlib.closing(context.make_env(num_envs, "bare")) as env:
+        env.reset()
+        supply = random_actions(env.spec, num_envs)
+        pool: Any = env.pool if isinstance(env, PoolEnv) else None
+
+        def work() -> int:
+            actions = next(supply)
+            pool.step(actions.numpy()) if pool else env.step(actions.to(env.device))
+            return env.num_envs
+
+        yield work
+
+
+def matrix_rate(device: torch.device, precision: str) -> float:
+    """FLOP/s of a large product: the better of torch and, in float32 on the CPU, numpy."""
+    side = 1024 if device.type == "cpu" else 8192
+    matrices: list[Any] = [torch.ones(side, side, device=device, dtype=torch.bfloat16 if precision == "bf16" else None)]
+    if device.type == "cpu" and precision != "bf16":
+        matrices.append(np.ones((side, side), np.float32))
+    return max(_best(lambda a=a: (a @ a).shape[0] * 2 * side**2, device) for a in matrices)  # type: ignore[misc]
+
+
+def copy_rate(device: torch.device) -> float:
+    source, target = torch.ones(2, 2**26, dtype=torch.uint8, device=device)
+    return _best(lambda: len(target.copy_(source)), device)
+
+
+def _best(work: Work, device: torch.device) -> float:
+    return max(measure.rates(work, 2, _SECONDS, device))
+
+
+def ceilings(context: Context, agent: Agent, steps: int, updates: int) -> dict[str, Ceiling]:
+    """For a stretch of training with this many steps and updates."""
+    with machine.torch_threads(context.threads):
+        with bare_env(context, agent.env.num_envs) as work:
+            bare = statistics.median(measure.rates(work, 3, 2 * _SECONDS, context.device))
+        copies, products = copy_rate(context.device), matrix_rate(context.device, agent.precision)
+    found = {"env": Ceiling("bare env", bare, "steps/s", steps / bare)}
+    for phase, (amount, unit) in agent.workload(steps, updates).items():
+        what, rate = ("matrix product", products) if unit == "FLOP" else ("memory copy", copies)
+        found[phase] = Ceiling(what, rate, f"{unit}/s", amount / rate)
+    return found

@@ -1,0 +1,28 @@
+"""The options of `fastrl bench` and `fastrl profile`."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from fastrl.options import option
+
+
+@dataclass(frozen=True)
+class BenchConfig:
+    env: str | None = option(None, "Run the env and agent cases on this env.")
+    env_kwargs: dict[str, Any] = option({}, "Arguments for that env.")
+    num_envs: tuple[int, ...] = option((), "Numbers of envs to sweep over.", low=1, high=2**24)
+    batch_size: tuple[int, ...] = option((), "Batch sizes to sweep over.", low=1, high=2**24)
+    threads: tuple[int, ...] = option((), "Thread budgets to sweep over.", low=1, high=1024)
+    device: Literal["auto", "cpu", "cuda"] = option("auto", "auto takes a GPU if there is one.")
+    repeats: int = option(5, "Timed windows for each case (5).", low=2)
+    seconds: float = option(0.2, "Length of a window (0.2).", above=0)
+    compare: str | None = option(None, "An earlier --json output. Exits with 1 if a case has slowed beyond the noise.")
+    plot: str | None = option(None, "Draw the results to this PNG file.")
+    json: bool = option(False, "Print JSON.")
+    list: bool = option(False, "Only list the cases.")
+
+
+@dataclass(frozen=True)
+class ProfileConfig:
+    trace: str | None = option(None, "Also write a trace with named phases to this file, for ui.perfetto.dev.")
+    json: bool = option(False, "Print JSON.")

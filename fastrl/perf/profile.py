@@ -1,0 +1,107 @@
+"""`fastrl profile`: where the time of a training loop goes."""
+
+import contextlib
+import math
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fastrl import machine
+from fastrl.agents.base import Agent
+from fastrl.errors import UsageError
+from fastrl.perf.ceilings import ceilings
+from fastrl.phases import Phases
+from fastrl.runs.clock import Clock
+from fastrl.runs.config import Settings
+from fastrl.runs.start import build
+
+DEFAULT_SECONDS = 5.0
+_TRACE_SECONDS = 0.25  # a trace grows by tens of megabytes a second
+
+
+class Timer(Phases):
+    """Adds up the time in each phase. A GPU is drained at each change, so its work is charged to the right one."""
+
+    def __init__(self) -> None:
+        self.device, self.traced = torch.device("cpu"), False
+        self._span: contextlib.ExitStack = contextlib.ExitStack()
+        self.restart()
+
+    def restart(self) -> None:
+        self.seconds: dict[str, float] = {}
+        self._slow = self.traced or self.device.type == "cuda"
+        self._name, self._since = "loop", time.perf_counter()
+
+    def enter(self, name: str) -> None:
+        if self._slow:
+            self._mark(name)
+        now = time.perf_counter()
+        self.seconds[self._name] = self.seconds.get(self._name, 0.0) + now - self._since
+        self._name, self._since = name, now
+
+    def _mark(self, name: str) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        self._span.close()
+        if self.traced and name != "loop":
+            self._span.enter_context(torch.profiler.record_function(name))
+
+
+def _train(agent: Agent, timer: Timer, seconds: float, steps: float) -> float:
+    """Runs at least one iteration, and returns the wall time."""
+    timer.enter("loop")
+    timer.restart()
+    start, last = time.perf_counter(), agent.env.steps + steps
+    while True:
+        agent.iterate()
+        timer.enter("loop")
+        if (elapsed := time.perf_counter() - start) >= seconds or agent.env.steps >= last:
+            return elapsed
+
+
+def run(settings: Settings, steps: int | None, trace: str | None) -> dict[str, Any]:
+    """Profiles steady training: warm-up collection and compilation are left out, and no run folder is written."""
+    if trace and (not Path(trace).parent.is_dir() or Path(trace).is_dir()):
+        raise UsageError(f"Cannot write the trace to {trace}: it must be a file in a folder that exists.")
+    timer, seconds = Timer(), settings.run.seconds or (math.inf if steps else DEFAULT_SECONDS)
+    with build(settings, timer) as (context, agent):
+        timer.device = context.device
+        while not agent.updates:
+            agent.iterate()
+        while True:  # again if a kernel was first needed, and compiled, on the way
+            first_step, first_update, clock = agent.env.steps, agent.updates, Clock(time.perf_counter())
+            with clock.listening(), clock.counting("train"):
+                elapsed = _train(agent, timer, seconds, steps or math.inf)
+            if clock.seconds("startup") < 0.01 * elapsed + 1e-3:
+                break
+        spent, stepped, updated = dict(timer.seconds), agent.env.steps - first_step, agent.updates - first_update
+        if trace:
+            timer.traced = True
+            with torch.profiler.profile() as profiler:
+                _train(agent, timer, min(elapsed, _TRACE_SECONDS), math.inf)
+            profiler.export_chrome_trace(trace)
+        limits = ceilings(context, agent, stepped, updated)
+    del spent["loop"]
+    phases = {
+        name: {"seconds": took, "share": took / elapsed, "ceiling": limits[name]._asdict() if name in limits else None}
+        for name, took in sorted(spent.items(), key=lambda item: -item[1])
+    }
+    return {
+        "agent": settings.agent,
+        "env": settings.source.spec.name,
+        "backend": settings.run.backend,
+        "precision": agent.precision,
+        "threads": context.threads,
+        "overlap": agent.overlap,
+        "env_steps": stepped,
+        "updates": updated,
+        "loop_seconds": elapsed,
+        "steps_per_second": stepped / elapsed,
+        "coverage": sum(spent.values()) / elapsed,
+        "bottleneck": next(iter(phases)),
+        "phases": phases,
+        "hardware": machine.hardware(context.device),
+        "versions": machine.versions(),
+    }
