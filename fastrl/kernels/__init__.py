@@ -72,8 +72,8 @@ def disabled() -> Iterator[None]:
 
 @functools.cache
 def _workers(pid: int) -> ThreadPoolExecutor:
-    """One pool for each process: threads do not survive a fork."""
-    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="fastrl")
+    """One pool for each process: threads do not survive a fork. It starts them on demand, so calls may nest."""
+    return ThreadPoolExecutor(4096, thread_name_prefix="fastrl")
 
 
 def parallel(work: Callable[[int], Any], parts: int) -> None:

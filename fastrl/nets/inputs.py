@@ -71,6 +71,23 @@ class Normalizer(Encoder):
         self.shift.copy_(-self.mean * self.scale)
 
 
+class Rescaler(Normalizer):
+    """Standardises only the features that are very large or very small, and leaves the rest as they are.
+
+    It is fitted once, on early data. Standardising everything on that would blow up whatever varies more later.
+    """
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__(shape, clip=None)
+
+    def update(self, obs: Tensor) -> None:
+        super().update(obs)
+        largest = obs.abs().amax(0)
+        ordinary = (largest > 0.05) & (largest < 30)
+        self.scale.masked_fill_(ordinary, 1)
+        self.shift.masked_fill_(ordinary, 0)
+
+
 class GreyFrame(Encoder):
     """The newest frame of a stack, or the mean of an image's colours, as [B, H, W] of at most 42x42."""
 

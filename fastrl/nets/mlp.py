@@ -13,6 +13,7 @@ from fastrl import kernels
 from fastrl.kernels.dense import ACTIVATIONS
 from fastrl.nets import mlp_passes
 from fastrl.nets.model import Model
+from fastrl.nets.optim import Optimizer
 
 _WORK_PER_THREAD = 8_000_000  # multiply-adds; fewer do not repay waking a thread
 
@@ -116,6 +117,19 @@ class MlpModel(Model):
         out = np.empty((len(self._x), self._outputs), np.float32)
         self._over_rows(mlp_passes.jvp, [direction.numpy()] * self._parts(len(out)), self._x, self._tape, out)
         return torch.from_numpy(out)
+
+    def regress(self, x: Tensor, targets: Tensor, batch: int, optimizer: Optimizer) -> None:
+        """Stays in numpy between kernels, which keeps the GIL free for another thread."""
+        inputs, wanted = _rows(x), _rows(targets)
+        tape, out = (np.empty((min(batch, len(inputs)), n), np.float32) for n in (self._hidden, self._outputs))
+        for first in range(0, len(inputs), batch):
+            rows = inputs[first : first + batch]
+            error = out[: len(rows)]
+            mlp_passes.forward(*self.net, self._no_tape, rows, tape, error)
+            error -= wanted[first : first + batch]
+            error /= len(rows)
+            mlp_passes.backward(*self.net, self._grad, rows, tape, error)
+            optimizer.step()
 
 
 def _rows(x: Tensor) -> np.ndarray:

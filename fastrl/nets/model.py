@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastrl.nets.optim import Optimizer
+
 
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
@@ -80,6 +82,12 @@ class Model:
             self._transposed = probe, pulled
         probe, pulled = self._transposed
         return torch.autograd.grad(pulled, probe, self.split(direction), retain_graph=True)[0]
+
+    def regress(self, x: Tensor, targets: Tensor, batch: int, optimizer: Optimizer) -> None:
+        """One pass over the rows in order, with an optimizer step on half the mean squared error of each batch."""
+        for inputs, wanted in zip(x.split(batch), targets.split(batch), strict=True):
+            self.backward((self.forward(inputs) - wanted) / len(wanted))
+            optimizer.step()
 
     def flops(self, x: Any, *rest: Tensor) -> float:
         """The arithmetic of torch's products in a forward pass, for each row of `x`."""

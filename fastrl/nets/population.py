@@ -36,6 +36,10 @@ class Perturbation:
         cut = rows * self.rank
         return part[:, :cut].unflatten(1, (rows, self.rank)), part[:, cut:].unflatten(1, (self.rank, columns))
 
+    def spare_biases(self, noise: Tensor) -> None:
+        for index in range(len(self.layers)):
+            self.factors(noise, index)[0][:, -1] = 0
+
     def accumulate(self, total: Tensor, weights: Tensor, noise: Tensor) -> None:
         """Adds the sum over pairs of weight times E to a flat parameter vector, as one product for each layer."""
         if not self.rank:

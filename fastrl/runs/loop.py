@@ -6,17 +6,27 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from fastrl import machine
+from fastrl import machine, options
 from fastrl.agents.base import Agent, Context
 from fastrl.errors import RunError, UsageError
 from fastrl.runs import archive, policy
 from fastrl.runs.clock import Clock
-from fastrl.runs.config import Settings
+from fastrl.runs.config import RunConfig, Settings
 from fastrl.runs.evaluate import MOST_ENVS, evaluate
 from fastrl.runs.folder import BEST, CHECKPOINT, POLICY, RunFolder
 from fastrl.runs.progress import Progress
 
 Callback = Callable[[dict[str, float]], Any]
+
+# The run's options that do not shape the state in a checkpoint.
+_FREE_TO_CHANGE = options.fields(RunConfig).keys() - {
+    "env",
+    "env_kwargs",
+    "backend",
+    "num_envs",
+    "seed",
+    "eval_episodes",
+}
 
 
 class Loop:
@@ -150,7 +160,12 @@ class Loop:
         archive.save(path / CHECKPOINT, "checkpoint", state)
 
     def restore(self, state: dict[str, Any]) -> None:
-        loop = state["loop"]
+        loop, now = state["loop"], self.settings.table()
+        for name, then in state["settings"].items():
+            if name not in _FREE_TO_CHANGE and now.get(name) != then:
+                raise UsageError(
+                    f"The checkpoint was made with {name} = {then!r}, but config.toml has {now.get(name)!r}."
+                )
         self.agent.load_state_dict(state["agent"])
         self._eval_env.load_state_dict(loop["eval_env"])
         self._rows = loop["rows"]

@@ -20,7 +20,7 @@ class QConfig:
     separate: bool = option(False, "Give each head an MLP of its own.")
     prior_scale: float = option(0.0, "Weight of a frozen random network added to each head; 0 builds none.", low=0)
     mask_probability: float = option(1.0, "Chance that a head learns from a transition.", above=0, high=1)
-    normalize: bool = option(False, "Standardise an MLP's inputs by the warm-up's statistics.")
+    normalize: bool = option(False, "Standardise the inputs that the warm-up shows to be very large or small.")
 
     gamma: float = option(0.99, "Discount.", low=0, high=1)
     n_step: int = option(3, "Rewards summed before bootstrapping.", low=1, high=1000)
@@ -91,7 +91,7 @@ _PIXELS = {
 _TUNED: dict[str, dict[str, Any]] = {
     "vector": {
         "n_step": 8, "lr": 2e-3, "lr_halving": 50_000, "target_every": 128, "epsilon_steps": 4000, "num_envs": 16,
-        "default_steps": 100_000, "eval_every": 2000, "report_every": 500,
+        "normalize": True, "default_steps": 100_000, "eval_every": 2000, "report_every": 500,
     },
     "grid": {
         "gamma": 0.9, "n_step": 5, "lr": 3e-3, "replay": "uniform", "capacity": 20_000, "warmup_steps": 256,
@@ -111,7 +111,7 @@ _TUNED_BOOTDQN: dict[str, dict[str, Any]] = {
 _TUNED_DEEP_SEA = {
     "heads": 20, "separate": True, "hidden": (32,), "prior_scale": 5.0, "dueling": False, "n_step": 1, "double": False,
     "loss": "squared", "target_every": 32, "warmup_steps": 128, "replay_ratio": 16.0, "epsilon_start": 0.0,
-    "epsilon_end": 0.0, "num_envs": 8, "eval_every": 1000,
+    "epsilon_end": 0.0, "normalize": False, "num_envs": 8, "eval_every": 1000,
 }
 # fmt: on
 

@@ -11,7 +11,7 @@ from fastrl.agents.dqn import maths
 from fastrl.agents.dqn.config import QConfig
 from fastrl.envs.spec import Spec
 from fastrl.nets import torsos
-from fastrl.nets.inputs import Foreground, Normalizer, encoder_for
+from fastrl.nets.inputs import Foreground, Rescaler, encoder_for
 from fastrl.nets.mlp import Dense, Mlp, make_model
 from fastrl.nets.model import Model, seeded
 from fastrl.seeding import derive
@@ -57,7 +57,7 @@ class QFunction(Memoryless):
         self, config: QConfig, spec: Spec, device: torch.device, seed: int = 0, dtype: torch.dtype = torch.float32
     ) -> None:
         self.config, self.spec, self.device, self.dtype = config, spec, device, dtype
-        normalizer = Normalizer(spec.shape, clip=None) if config.normalize else None
+        normalizer = Rescaler(spec.shape) if config.normalize else None
         self.encode, self._input_shape = encoder_for(config.net, spec, device, normalizer, dtype)
         self.online = self.build(derive(seed, "online"))
         self.prior = self.build(derive(seed, "prior")) if config.prior_scale else None

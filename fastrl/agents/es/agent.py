@@ -57,6 +57,8 @@ class Agent:
         if self._held != (self.updates, first):
             self.phases.enter("noise")
             fill_normal(rows, self._key + self.updates, first * self.perturbation.size)
+            if not self.config.bias:
+                self.perturbation.spare_biases(rows)
             self._held = (self.updates, first)
         return rows
 

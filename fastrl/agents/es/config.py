@@ -16,6 +16,7 @@ class EsConfig:
     net: Literal["linear", "mlp", "conv-lstm"] | Callable[..., Any] = option("mlp", "The policy.")
     hidden: tuple[int, ...] = option((32,), "Widths of the MLP, or the one size of the LSTM.", low=1)
     activation: Literal["relu", "tanh", "selu"] = option("tanh", "The MLP's activation.")
+    bias: bool = option(True, "Evolve the biases too; otherwise they stay 0.")
     normalize: bool = option(True, "Standardise observations by their running statistics.")
     scale_actions: bool = option(True, "Let outputs of -1 to 1 span bounded continuous actions.")
 
@@ -37,8 +38,8 @@ class EsConfig:
         for name in ("population", "chunk"):
             if (count := getattr(self, name)) % 2:
                 raise UsageError(f"{name} must be even, as members come in mirrored pairs, but it is {count}.")
-        if self.rank and callable(self.net):
-            raise UsageError("rank applies to the built-in policies only.")
+        if (self.rank or not self.bias) and callable(self.net):
+            raise UsageError("rank and bias apply to the built-in policies only.")
         if self.net == "conv-lstm" and len(self.hidden) != 1:
             raise UsageError(f"For conv-lstm, hidden is the one size of the LSTM, not {self.hidden}.")
 
@@ -49,7 +50,8 @@ _CLASSIC = {
     "sigma": 0.05, "shaping": "log-rank", "optimizer": "sgd", "lr": 0.1,
 }
 _CONTROL = {"default_steps": 2_000_000, "eval_every": 50_000, "report_every": 10_000}
-_LOCOMOTION = {"net": "linear", "population": 32, "sigma": 0.05, "lr": 0.03}
+_LOCOMOTION = {"net": "linear", "bias": False, "population": 128, "sigma": 0.05, "lr": 0.03, "eval_every": 200_000}
+_FEW_JOINTS = _LOCOMOTION | {"normalize": False, "population": 16, "sigma": 0.3, "lr": 0.2, "eval_every": 50_000}
 _PIXELS = {"population": 40, "sigma": 0.05, "lr": 0.01, "default_steps": 5_000_000, "eval_every": 250_000}
 # fmt: on
 
@@ -60,8 +62,8 @@ def defaults(spec: "Spec", classic: bool, given: dict[str, Any]) -> dict[str, An
         settings |= _PIXELS | {"net": "conv-lstm"}
     elif spec.kind == "grid" or spec.name.endswith("DeepSea-v0"):
         settings |= {"population": 1024, "normalize": False, "eval_episodes": 200}
-    elif not classic and not spec.discrete and spec.shape[0] >= 8:
-        settings |= _LOCOMOTION
+    elif not classic and not spec.discrete and spec.shape[0] >= 8 and given.get("net", "linear") == "linear":
+        settings |= _LOCOMOTION if spec.action_size > 2 else _FEW_JOINTS
     if classic:
         settings |= _CLASSIC
     if (settings | given).get("net") == "conv-lstm":

@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastrl import kernels
 from fastrl.agents.base import Context, generator_state, load_generator_state
 from fastrl.agents.trpo import maths, update
 from fastrl.agents.trpo.config import TrpoConfig
 from fastrl.agents.trpo.policy import Actor, Critic
 from fastrl.errors import RunError
 from fastrl.machine import require_memory
+from fastrl.nets.mlp import MlpModel
 
 __all__ = ["Actor", "Agent"]
 
@@ -47,7 +49,9 @@ class Agent:
         self.critic = Critic(config, self.actor.shape, device, context.seed) if config.critic else None
         self.env = context.make_env(context.num_envs, time_limit=config.episode_cap)
         self.rollout = Rollout(length, self.env.reset(), spec.action_size, spec.discrete)
-        self.threads, self.updates = context.threads, 0
+        # Small networks gain more from training side by side than from sharing out each product.
+        self._side_by_side = config.critic and isinstance(self.actor.model, MlpModel) and context.threads > 1
+        self.threads, self.updates = context.threads // (1 + self._side_by_side), 0
         self._generator = context.generator("explore")
         self._report: dict[str, Any] = {}
 
@@ -88,12 +92,25 @@ class Agent:
         x, action, advantage, value = self.samples()
         chosen = torch.randperm(len(x), generator=self._generator, device=x.device)
         fisher_x = x[chosen[: math.ceil(config.fisher_fraction * len(x))]]
-        report = update.improve(actor, config, x, action, maths.standardize(advantage), fisher_x, self.phases)
-        self._report = report._asdict() | {"explained_variance": math.nan}
-        if self.critic:
+        self._report = {
+            "explained_variance": maths.explained_variance(value, value + advantage) if self.critic else math.nan
+        }
+
+        def improve_policy() -> None:
+            report = update.improve(actor, config, x, action, maths.standardize(advantage), fisher_x, self.phases)
+            self._report |= report._asdict()
             self.phases.enter("critic")
-            self._report["explained_variance"] = maths.explained_variance(value, value + advantage)
-            self.critic.fit(x, value + advantage, value, self._generator)
+
+        def fit_critic() -> None:
+            if self.critic:
+                self.critic.fit(x, value + advantage, value, self._generator)
+
+        if self._side_by_side:
+            kernels.parallel(lambda part: (improve_policy, fit_critic)[part](), 2)
+        else:
+            improve_policy()
+            fit_critic()
+        self.phases.enter("normalise")
         if self.updates:
             actor.encode.update(seen)
         self.updates += 1

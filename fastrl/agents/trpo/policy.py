@@ -75,9 +75,7 @@ class Critic:
         targets = ((returns - self._units[0]) / self._units[1])[:, None]
         for _ in range(self.config.critic_epochs):
             order = torch.randperm(len(x), generator=generator, device=x.device)
-            for inputs, wanted in zip(*(t[order].split(self.config.critic_batch) for t in (x, targets)), strict=True):
-                self.model.backward(self.model.forward(inputs).sub(wanted).div_(wanted.shape[0]))
-                self.optimizer.step()
+            self.model.regress(x[order], targets[order], self.config.critic_batch, self.optimizer)
 
     def _change_units(self, returns: Tensor, mean_error: Tensor) -> None:
         """Moves to this batch's units, and rescales the last layer so that predictions only lose their mean error."""

@@ -1,0 +1,51 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from fastrl.cli import main
+from fastrl.perf import ceilings, profile
+
+
+@pytest.fixture(autouse=True)
+def _brief_ceilings(monkeypatch):
+    monkeypatch.setattr(ceilings, "_SECONDS", 0.001)
+
+
+def test_a_gpu_is_drained_before_its_phase_is_charged(monkeypatch):
+    clock = {"now": 0.0, "queued": 0.0}
+    monkeypatch.setattr(profile.time, "perf_counter", lambda: clock["now"])
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda _: clock.update(now=clock["now"] + clock["queued"], queued=0))
+    timer = profile.Timer()
+    timer.device = torch.device("cuda")
+    timer.restart()
+    for name, queued in (("learn", 5), ("env", 1), ("learn", 2), ("loop", 0)):
+        timer.enter(name)
+        clock["queued"] = queued
+    assert timer.seconds == {"loop": 0, "learn": 7, "env": 1}
+
+
+@pytest.mark.parametrize(
+    ("words", "phases"),
+    [
+        ("dqn --env CartPole-v1", {"env", "act", "store", "sample", "learn", "priorities"}),
+        ("trpo --env Pendulum-v1", {"env", "act", "store", "advantages", "natural gradient", "line search", "critic"}),
+        ("es --env CartPole-v1", {"noise", "episodes", "learn"}),
+        ("es --env CartPole-v1 --backend envpool", {"noise", "env", "act", "learn"}),
+    ],
+)
+def test_phases_ceilings_and_trace(capsys, words, phases):
+    main(f"profile {words} --steps 500 --json --trace trace.json".split())
+    report = json.loads(capsys.readouterr().out)
+    assert phases <= report["phases"].keys() and report["env_steps"] >= 500
+    assert report["coverage"] == pytest.approx(sum(phase["share"] for phase in report["phases"].values()))
+    assert report["bottleneck"] == max(report["phases"], key=lambda name: report["phases"][name]["seconds"])
+    assert sum(phase["ceiling"] is not None for phase in report["phases"].values()) >= 3
+    assert phases <= {event.get("name") for event in json.loads(Path("trace.json").read_text())["traceEvents"]}
+    assert not Path("runs").exists()
+
+
+def test_the_table_names_the_bottleneck(capsys):
+    main("profile bootdqn --env Fruit-v0 --steps 64".split())
+    assert "Bottleneck: " in capsys.readouterr().out

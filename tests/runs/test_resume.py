@@ -1,0 +1,191 @@
+import json
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import fastrl
+from fastrl import RunError, UsageError
+from fastrl.runs import archive
+from fastrl.runs.folder import RunFolder, read_metrics
+
+SMALL_Q = {"warmup_steps": 200, "capacity": 700, "eval_every": 0, "report_every": 160}
+RUNS = {
+    "dqn": ("dqn", "CartPole-v1", 1600, SMALL_Q | {"normalize": True}),
+    "rank": ("dqn", "CartPole-v1", 1600, SMALL_Q | {"replay": "rank", "entry": "td", "sort_every": 300}),
+    "bootdqn": ("bootdqn", "Fruit-v0", 640, SMALL_Q | {"mask_probability": 0.5, "heads": 2, "eval_every": 160}),
+    "trpo": ("trpo", "Pendulum-v1", 4096, {"batch_steps": 512}),
+    "trpo-classic": ("trpo", "CartPole-v1", 4800, {"preset": "classic", "batch_steps": 600}),
+    "es": ("es", "CartPole-v1", 20_000, {"population": 16, "adaptive_cap": True, "lr_decay": 0.9, "report_every": 1}),
+}
+
+
+def checkpoint(path):
+    return archive.load(Path(path, "checkpoint.safetensors"), "checkpoint")
+
+
+def same_policy(a, b):
+    ours, theirs = (archive.load(Path(path, "policy.safetensors"), "policy")["actor"] for path in (a, b))
+    torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
+    return True
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_resumed_run_ends_with_the_same_bits(name):
+    agent, env, steps, options = RUNS[name]
+    whole = fastrl.train(agent, env, steps=steps, out="whole", quiet=True, **options)
+    fastrl.train(agent, env, steps=steps // 2, out="halves", quiet=True, **options)
+    halves = fastrl.resume("halves", steps=steps, quiet=True)
+    assert same_policy("whole", "halves") and halves.summary["updates"] == whole.summary["updates"]
+    for column in ("env_steps", "return_mean"):
+        np.testing.assert_array_equal(read_metrics(halves.path)[column], read_metrics(whole.path)[column])
+
+
+def test_speed_counts_only_the_steps_since_the_resume():
+    first = fastrl.train("trpo", "Pendulum-v1", steps=20_480, eval_every=0, out="run", quiet=True)
+    seconds = checkpoint("run")["loop"]["seconds"]["train"]
+    summary = fastrl.resume("run", steps=22_528, quiet=True).summary
+    assert summary["steps_per_second"] == pytest.approx(2048 / (summary["train_seconds"] - seconds))
+    assert summary["env_steps"] - first.summary["env_steps"] == 2048
+
+
+@pytest.mark.parametrize("backend", ["envpool", "gymnasium"])
+def test_outside_envs_restart_their_episodes_and_the_seam_stays_out_of_replay(capsys, backend):
+    fastrl.train("dqn", "MountainCar-v0", backend=backend, num_envs=2, steps=100, n_step=1, out="run", quiet=True)
+    fastrl.resume("run", steps=200)
+    assert "episodes restart" in capsys.readouterr().err
+    storage = checkpoint("run")["agent"]["storage"]
+    slots = storage["drawable"].nonzero()[:, 0]
+    (position, _), (next_position, next_speed) = storage["frame"][slots].T, storage["frame"][slots + 2].T
+    assert len(slots) == 200 and (next_position - position - next_speed).abs().max() < 1e-6
+
+
+def test_resume_refuses_what_it_cannot_do():
+    fastrl.train("dqn", "CartPole-v1", steps=32, out="run", quiet=True)
+    for path, options, message in [
+        ("run", {}, "has finished"),
+        ("run", {"steps": 16}, "has finished"),
+        ("run", {"lr": 0.1}, "not lr"),
+        ("nowhere", {}, "holds no run"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            fastrl.resume(path, **options)
+    with RunFolder(Path("run")), pytest.raises(UsageError, match="Another process"):
+        fastrl.resume("run", steps=64)
+    config = Path("run/config.toml")
+    config.write_text(config.read_text().replace("capacity = 100000", "capacity = 5000"))
+    with pytest.raises(UsageError, match="capacity"):
+        fastrl.resume("run", steps=64)
+
+
+def test_the_best_policy_is_kept_beside_the_latest():
+    run = fastrl.train("dqn", "CartPole-v1", steps=6400, eval_every=320, lr=0.03, quiet=True)
+    metrics = read_metrics(run.path)
+    best = int(np.nanargmax(metrics["eval_return"]))
+    assert run.summary["best_eval_return"] == pytest.approx(metrics["eval_return"][best]) != run.summary["eval_return"]
+    then = fastrl.train("dqn", "CartPole-v1", steps=int(metrics["env_steps"][best]), lr=0.03, quiet=True)
+    assert fastrl.load(run.path, best=True)._actor.online.params.equal(fastrl.load(then.path)._actor.online.params)
+
+
+@pytest.mark.parametrize("damage", ["truncated", "empty", "foreign", "pickle", "newer"])
+@pytest.mark.parametrize("name", ["policy", "checkpoint"])
+def test_a_file_that_cannot_be_read_is_named(monkeypatch, damage, name):
+    with monkeypatch.context() as patch:
+        patch.setattr(archive, "FORMAT", archive.FORMAT + (damage == "newer"))
+        fastrl.train("dqn", "CartPole-v1", steps=32, out="run", quiet=True)
+    file = Path("run", f"{name}.safetensors")
+    if damage in ("truncated", "empty"):
+        file.write_bytes(file.read_bytes()[: -9 if damage == "truncated" else 0])
+    elif damage != "newer":
+        (save_file if damage == "foreign" else torch.save)({"weight": torch.ones(3)}, file)
+    with pytest.raises(UsageError, match=f"{name}.safetensors .*(not a fastrl|Upgrade)"):
+        fastrl.load("run") if name == "policy" else fastrl.resume("run", steps=64)
+
+
+def test_a_full_disk_leaves_the_last_checkpoint():
+    options = {"report_every": 160, "eval_every": 0, "quiet": True}
+    fastrl.train("dqn", "CartPole-v1", steps=1600, out="run", **options)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))  # writes past it fail, as on a full disk
+    try:
+        with pytest.raises(RunError, match=r"Cannot write .*checkpoint"):
+            fastrl.resume("run", steps=3200, quiet=True)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert checkpoint("run")["agent"]["env"]["steps"] == 1600 and not Path("run/.partial").exists()
+    run = fastrl.resume("run", steps=3200, quiet=True)
+    assert read_metrics(run.path)["env_steps"] == list(range(160, 3201, 160))
+
+
+def wait_for(path, process):
+    while not Path(path).exists():
+        assert process.poll() is None
+        time.sleep(0.01)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_and_exits_cleanly(number):
+    command = [sys.executable, *"-m fastrl train dqn --env CartPole-v1 --seconds 100 --out".split(), "my run"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        wait_for("my run/metrics.csv", process)
+        process.send_signal(number)
+        errors = process.communicate(timeout=60)[1]
+    summary = json.loads(Path("my run/summary.json").read_text())
+    assert process.returncode == 0 and "fastrl resume 'my run'" in errors and "Traceback" not in errors
+    assert summary["stopped_by"] == "signal" and checkpoint("my run")["agent"]["env"]["steps"] == summary["env_steps"]
+
+
+def test_in_python_ctrl_c_saves_and_is_then_raised():
+    with pytest.raises(KeyboardInterrupt):
+        fastrl.train("dqn", "CartPole-v1", out="run", quiet=True, callback=lambda _: signal.raise_signal(signal.SIGINT))
+    assert checkpoint("run")["agent"]["env"]["steps"] > 0
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+KILLED_AGAIN_AND_AGAIN = """
+import os, random, signal, time, fastrl
+from pathlib import Path
+options = dict(steps=96_000, checkpoint_every=320, report_every=80, eval_every=0, threads=1, quiet=True)
+fastrl.train("dqn", "CartPole-v1", out="whole", **options | dict(checkpoint_every=0))  # children inherit its kernels
+moments = random.Random(0)
+for kill in range(24):
+    reader, writer = os.pipe()
+    if not (child := os.fork()):
+        tell = lambda row: not os.write(writer, b".")
+        if kill:
+            fastrl.resume("run", threads=1, quiet=True, callback=tell)
+        else:
+            fastrl.train("dqn", "CartPole-v1", out="run", callback=tell, **options)
+        os._exit(0)
+    os.close(writer)
+    for _ in range(moments.randrange(1, 12)):
+        assert os.read(reader, 1)
+    time.sleep(moments.uniform(0, 0.02))
+    os.kill(child, signal.SIGKILL)
+    assert os.waitpid(child, 0)[1] == signal.SIGKILL
+    if Path("run/checkpoint.safetensors").exists():
+        fastrl.load("run")
+fastrl.resume("run", threads=1, quiet=True)
+"""
+
+
+def test_a_run_killed_at_24_moments_ends_as_if_it_never_was():
+    subprocess.run([sys.executable, "-c", KILLED_AGAIN_AND_AGAIN], check=True, timeout=200)
+    assert same_policy("run", "whole") and read_metrics(Path("run"))["env_steps"] == list(range(80, 96_001, 80))
+    assert {path.name for path in Path("run").iterdir()} == {path.name for path in Path("whole").iterdir()}
+
+
+@pytest.mark.parametrize("folder", sorted(Path(__file__).with_name("saved").glob("*/*")), ids=lambda p: p.name)
+def test_runs_saved_by_earlier_versions_open(folder):
+    expected = json.loads((folder / "expected.json").read_text())
+    np.testing.assert_allclose(fastrl.load(folder).act(expected["observations"]), expected["actions"], atol=1e-4)
+    before = checkpoint(shutil.copytree(folder, "run"))["agent"]["env"]["steps"]
+    assert fastrl.resume("run", steps=2 * before, quiet=True).summary["env_steps"] >= 2 * before
