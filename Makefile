@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint peers
+.PHONY: demo test lint peers gpu
 
 demo: $(VENV)/.dev
 	$(BIN)/fastrl train bootdqn --env Fruit-v0 --target-return 0.95
@@ -16,6 +16,11 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 
 peers: $(VENV)/.peers
+
+# To use an environment that is already set up, with or without envpool: make gpu GPU_PYTHON=python3
+GPU_PYTHON ?= $(BIN)/python
+gpu: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),$(VENV)/.dev)
+	$(GPU_PYTHON) -m pytest -q -m cuda tests/gpu; tests=$$?; $(GPU_PYTHON) -m benchmarks.gpu --out gpu.json && exit $$tests
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

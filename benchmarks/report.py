@@ -99,4 +99,5 @@ def write(results):
             flags=re.DOTALL,
         )
     page.write_text(text)
-    _chart(tables, results)
+    if any(contest.other for contest in tables["score"] + tables["work"]):
+        _chart(tables, results)

@@ -14,6 +14,8 @@ import torch
 import fastrl
 from fastrl.errors import UsageError
 
+CPU = torch.device("cpu")
+
 
 def usable_cpus() -> int:
     """The CPUs that this process may use, given its affinity and its container's quota."""
@@ -68,6 +70,25 @@ def torch_threads(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+@contextlib.contextmanager
+def gpu_settings(device: torch.device, precision: str) -> Iterator[None]:
+    """TF32 is on only if asked for, and running out of the GPU's memory says what to change."""
+    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn.conv] if device.type == "cuda" else []  # type: ignore[attr-defined]
+    before = [backend.fp32_precision for backend in backends]
+    for backend in backends:
+        backend.fp32_precision = "tf32" if precision == "tf32" else "ieee"
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise UsageError(
+            "The GPU ran out of memory. Lower --num-envs, --batch-size or --capacity (dqn, bootdqn), --batch-steps "
+            "(trpo) or --chunk (es), or use --device cpu."
+        ) from error
+    finally:
+        for backend, setting in zip(backends, before, strict=True):
+            backend.fp32_precision = setting
 
 
 def hardware(device: torch.device) -> dict[str, Any]:

@@ -1,43 +1,31 @@
 """Counter-based Gaussian noise: value `i` of a key's stream is a function of `(key, i)` alone.
 
-So any slice can be regenerated without the rest, on any thread, process or device. Values come in blocks of 128. Each
-of a block's 64 hashes gives a Box-Muller pair, whose halves lie 64 apart so that the loop vectorizes. The radius has
-31 random bits, which puts the largest value at 6.66.
+So any slice can be regenerated without the rest, on any thread, process or device.
 """
 
-import math
 import operator
 from typing import TypeVar
 
 import numpy as np
 import torch
-from numpy import float32 as f32
 from torch import Tensor
 
 from fastrl import kernels
-from fastrl.kernels import inline, kernel
-from fastrl.kernels.dense import horner
-from fastrl.kernels.portable import mix, random_bits
+from fastrl.kernels import normal
 
 __all__ = ["fill_normal"]
 
 Array = TypeVar("Array", np.ndarray, Tensor)
 
-_HALF = 64
-_BLOCK = 2 * _HALF
 _PER_THREAD = 1 << 18  # fewer values than this do not repay waking a thread
 _PER_PASS = 1 << 24  # bounds the tensor path's temporaries
 
-_ATANH_SERIES = tuple(f32(1 / n) for n in (9, 7, 5, 3, 1))
-_SIN_SERIES = tuple(f32((-1) ** (n // 2) / math.factorial(n)) for n in (11, 9, 7, 5, 3, 1))
-_COS_SERIES = tuple(f32((-1) ** (n // 2) / math.factorial(n)) for n in (12, 10, 8, 6, 4, 2, 0))
 
-
-def fill_normal(out: Array, key: int, offset: int = 0) -> Array:
+def fill_normal(out: Array, key: int, offset: int = 0, *, threads: int | None = None) -> Array:
     """Fills a contiguous float32 array or tensor with values `offset`, `offset + 1`, ... of the stream `key`.
 
     Keys count modulo 2**64. On the CPU the values are the same to the bit however they are sliced or threaded; other
-    devices agree with them to float32 rounding.
+    devices agree with them to float32 rounding. `threads` defaults to torch's count.
     """
     key, offset = (operator.index(key) + 2**63) % 2**64 - 2**63, operator.index(offset)
     if not isinstance(out, np.ndarray | Tensor) or out.dtype not in (np.float32, torch.float32):
@@ -49,61 +37,10 @@ def fill_normal(out: Array, key: int, offset: int = 0) -> Array:
     if isinstance(out, Tensor) and not kernels.serve(out.device):
         on_device = torch.tensor(key, device=out.device)
         for index, part in enumerate(out.detach().view(-1).split(_PER_PASS)):
-            part.copy_(_normal_tensor(on_device, offset + index * _PER_PASS, len(part)))
+            part.copy_(normal.on_tensors(on_device, offset + index * _PER_PASS, len(part)))
         return out
     flat = (out.detach().numpy() if isinstance(out, Tensor) else out).reshape(-1)
-    parts = max(1, min(torch.get_num_threads(), len(flat) // _PER_THREAD))
+    parts = max(1, min(threads or torch.get_num_threads(), len(flat) // _PER_THREAD))
     size = -(-len(flat) // parts)
-    kernels.parallel(lambda part: _fill(flat[part * size : (part + 1) * size], key, offset + part * size), parts)
+    kernels.parallel(lambda part: normal.fill(flat[part * size : (part + 1) * size], key, offset + part * size), parts)
     return out
-
-
-def _normal_tensor(key: Tensor, offset: int, count: int) -> Tensor:
-    """The plain version of `_fill`, for any device. The key is a tensor, so it stays live in a captured graph."""
-    first, last = offset // _BLOCK, -(-(offset + count) // _BLOCK)
-    bits = random_bits(mix(key), torch.arange(first * _HALF, last * _HALF, device=key.device)).view(-1, _HALF)
-    radius = (-2 * ((((bits >> 33) & 0x7FFFFFFF).float() + 0.5) * 2.0**-31).log()).sqrt()
-    angle = (((bits >> 1) & 0x7FFFFF).float() + 0.5) * (math.pi * 2.0**-23) - math.pi / 2
-    blocks = torch.cat([radius * angle.cos() * (1 - 2 * (bits & 1)), radius * angle.sin()], dim=1)
-    return blocks.view(-1)[offset % _BLOCK :][:count]
-
-
-@inline
-def _log(x: f32) -> f32:
-    """ln(x) as an exponent plus the atanh series of a mantissa in [0.71, 1.41)."""
-    bits = f32(x).view(np.int32)
-    exponent = np.int32((bits - 0x3F3504F3) >> 23)
-    mantissa = np.int32(bits - (exponent << 23)).view(f32)
-    z = (mantissa - f32(1)) / (mantissa + f32(1))
-    return f32(exponent) * f32(0.6931471805599453) + (z + z) * horner(z * z, _ATANH_SERIES)
-
-
-@kernel
-def _fill_blocks(out: np.ndarray, stream: int, first: int) -> None:
-    """Whole blocks. The angle spans half a turn, where short series hold; one more bit mirrors it."""
-    for block in range(len(out) // _BLOCK):
-        values = out[block * _BLOCK :]
-        for i in range(_HALF):
-            bits = random_bits(stream, (first + block) * _HALF + i)
-            radius = np.sqrt(f32(-2) * _log((f32(np.int32((bits >> 33) & 0x7FFFFFFF)) + f32(0.5)) * f32(2.0**-31)))
-            angle = (f32(np.int32((bits >> 1) & 0x7FFFFF)) + f32(0.5)) * f32(math.pi * 2.0**-23) - f32(math.pi / 2)
-            values[i] = (-radius if bits & 1 else radius) * horner(angle * angle, _COS_SERIES)
-            values[i + _HALF] = radius * angle * horner(angle * angle, _SIN_SERIES)
-
-
-@kernel
-def _fill(out: np.ndarray, key: int, offset: int) -> None:
-    stream, done = mix(key), 0
-    spare = np.empty(_BLOCK, f32)
-    while done < len(out):
-        block, skip = divmod(offset + done, _BLOCK)
-        count = len(out) - done
-        if skip == 0 and count >= _BLOCK:
-            count -= count % _BLOCK
-            _fill_blocks(out[done : done + count], stream, block)
-        else:
-            count = min(count, _BLOCK - skip)
-            _fill_blocks(spare, stream, block)
-            for i in range(count):
-                out[done + i] = spare[skip + i]
-        done += count

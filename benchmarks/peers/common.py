@@ -17,8 +17,8 @@ def use_better_threads(trial):
         trial()
         return time.perf_counter() - start
 
-    seconds(1)
-    torch.set_num_threads(best := min({1, usable_cpus()}, key=seconds))
+    trials = [(seconds(threads), threads) for _ in range(3) for threads in {1, usable_cpus()}]
+    torch.set_num_threads(best := min(trials)[1])
     print(f"    {best} thread(s)", flush=True)
 
 

@@ -10,8 +10,9 @@ from fastrl.envs.base import BatchedEnv
 from fastrl.envs.source import EnvSource
 from fastrl.envs.spec import Spec
 from fastrl.errors import UsageError
+from fastrl.graphs import Graphs
 from fastrl.phases import Phases
-from fastrl.seeding import derive
+from fastrl.seeding import Stream, derive
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,9 +25,10 @@ class Context:
     threads: int
     subprocesses: bool = False
     phases: Phases = dataclasses.field(default_factory=Phases)
+    graphs: Graphs = dataclasses.field(default_factory=Graphs)
 
     def make_env(self, num_envs: int, purpose: str = "train", **options: Any) -> BatchedEnv:
-        options = {"threads": self.threads, "subprocesses": self.subprocesses} | options
+        options = {"threads": self.threads, "subprocesses": self.subprocesses, "graphs": self.graphs} | options
         return self.source.make(num_envs, derive(self.seed, purpose), self.device, **options)
 
     def float_precision(self, what: str) -> str:
@@ -35,8 +37,8 @@ class Context:
             raise UsageError(f"{what} computes in float32; bf16 is for Q-learning's convolutional networks.")
         return "float32" if self.precision == "auto" else self.precision
 
-    def generator(self, purpose: str) -> torch.Generator:
-        return torch.Generator(self.device).manual_seed(derive(self.seed, purpose))
+    def stream(self, purpose: str) -> Stream:
+        return Stream(derive(self.seed, purpose), self.device)
 
 
 class Stateful(Protocol):
@@ -104,15 +106,3 @@ class Agent(Stateful, Protocol):
 
     def metrics(self) -> dict[str, float]:
         """The latest figures, always under the same keys. This is where an agent may read back from its device."""
-
-
-def generator_state(generator: torch.Generator) -> dict[str, Any]:
-    return {"device": generator.device.type, "state": generator.get_state()}
-
-
-def load_generator_state(generator: torch.Generator, state: dict[str, Any], steps: int) -> None:
-    """Each kind of device has its own kind of generator, so a run that has moved goes on with a fresh stream."""
-    if state["device"] == generator.device.type:
-        generator.set_state(state["state"].clone())
-    else:
-        generator.manual_seed(derive(generator.initial_seed(), f"after {steps}"))

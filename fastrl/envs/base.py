@@ -61,6 +61,10 @@ class BatchedEnv(ABC):
         self.steps = steps
         return step.obs[rows], step.reward[rows], step.done[rows]
 
+    def on_host(self, step: Step) -> Step:
+        """The latest step, in host memory."""
+        return Step(*(None if part is None else part.cpu() for part in step))  # type: ignore[arg-type]
+
     def state_dict(self) -> dict[str, Any]:
         return {"steps": self.steps, "episodes": self.episodes.state_dict()}
 

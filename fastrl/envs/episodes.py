@@ -32,7 +32,7 @@ class EpisodeLog:
         self.ring[torch.where(kept, (self.totals[0].long() + order - 1) % RECENT, RECENT)] = self.running
         self.totals[0] += count
         self.totals[1:] += (self.running * done[:, None]).sum(0)
-        self.running *= ~done[:, None]
+        self.running.mul_(~done[:, None])
 
     def recent(self) -> np.ndarray:
         """[at most 100, 2]: return and length of the latest episodes, oldest first."""

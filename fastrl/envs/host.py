@@ -4,24 +4,45 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastrl import kernels
 from fastrl.envs.base import BatchedEnv, Step
 from fastrl.envs.spec import Spec
 from fastrl.errors import RunError
+from fastrl.transfer import download, upload
 
 
 class HostEnv(BatchedEnv):
     def __init__(self, spec: Spec, num_envs: int, device: torch.device) -> None:
         super().__init__(spec, num_envs, device, log_device=torch.device("cpu"))
+        self._restack = spec.stack > 1 and not kernels.serve(device)  # only the newest frame crosses to a GPU
 
     def _decode(self, actions: Tensor, rows: int) -> np.ndarray:
         try:
-            return self.spec.decode(actions.cpu().numpy(), rows)
+            return self.spec.decode(download(actions), rows)
         except ValueError as error:
             raise RunError(f"Bad actions at step {self.steps:,}: {error}") from None
 
     def _tensor(self, array: np.ndarray) -> Tensor:
-        tensor = torch.from_numpy(array)
-        return tensor if self.device.type == "cpu" else tensor.to(self.device)
+        return upload(array, self.device)
+
+    def _first_obs(self, obs: np.ndarray) -> Tensor:
+        """The observations of a reset, on the device."""
+        if not self._restack:
+            return self._tensor(obs)
+        self._stacks = self._newest(obs).repeat(1, self.spec.stack, 1, 1)
+        return self._stacks
+
+    def _next_obs(self, obs: np.ndarray, rows: Tensor | None = None) -> Tensor:
+        """The observations after a step of these envs, or of all."""
+        if not self._restack:
+            return self._tensor(obs)
+        frame = self._newest(obs)
+        stacks = torch.cat([(self._stacks if rows is None else self._stacks[rows])[:, frame.shape[1] :], frame], 1)
+        self._stacks = stacks if rows is None else self._stacks.index_copy(0, rows, stacks)
+        return stacks
+
+    def _newest(self, obs: np.ndarray) -> Tensor:
+        return self._tensor(obs[:, -(obs.shape[1] // self.spec.stack) :])
 
     def _finite(self, what: str, batch: np.ndarray, rows: np.ndarray | None = None) -> np.ndarray:
         if batch.dtype.kind == "f" and not np.isfinite(batch).all():
@@ -45,9 +66,18 @@ class HostEnv(BatchedEnv):
         """Counts and logs a step, and moves it to the device."""
         reward = self._finite("reward", np.ascontiguousarray(reward, np.float32))
         self.steps += self.num_envs if valid is None else int(valid.sum())
-        self.episodes.record(*(torch.from_numpy(x) for x in (reward, done, valid) if x is not None))
-        tensors = [self._tensor(x) for x in (obs, reward, terminated, done)]
-        final = tensors[0] if final_obs is obs else self._tensor(final_obs)
-        return Step(
-            tensors[0], tensors[1], tensors[2], tensors[3], final, None if valid is None else self._tensor(valid)
-        )
+        host = [torch.from_numpy(x) for x in (obs, reward, terminated, done, final_obs, valid) if x is not None]
+        step = self._on_host = Step(*host)
+        self.episodes.record(step.reward, step.done, step.valid)
+        if self.device.type == "cpu" and not self._restack:
+            return step
+        flags = [upload(x, self.device) for x in (*host[1:4], *host[5:])]
+        following = final = self._next_obs(final_obs)
+        if final_obs is not obs:
+            following = self._first_obs(obs)
+            if self._restack:
+                following = self._stacks = torch.where(flags[2][:, None, None, None], following, final)
+        return Step(following, flags[0], flags[1], flags[2], final, *flags[3:])
+
+    def on_host(self, step: Step) -> Step:
+        return self._on_host

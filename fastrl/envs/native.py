@@ -13,13 +13,16 @@ from fastrl import kernels
 from fastrl.envs.base import BatchedEnv, Step
 from fastrl.envs.spec import Spec
 from fastrl.envs.tasks import Rules, Settings, State, Task
+from fastrl.graphs import Graphs
 from fastrl.kernels.portable import mix, portable, random_bits
 
 _NEXT_EPISODE = 1 << 32  # the counter of a stream that yields its successor
 
 
 class NativeEnv(BatchedEnv):
-    def __init__(self, spec: Spec, task: Task, num_envs: int, seed: int, device: torch.device) -> None:
+    def __init__(
+        self, spec: Spec, task: Task, num_envs: int, seed: int, device: torch.device, graphs: Graphs | None = None
+    ) -> None:
         super().__init__(spec, num_envs, device, log_device=device)
         self.task = task
         self.state = torch.zeros(num_envs, task.rules.state_size, dtype=torch.float64, device=device)
@@ -33,6 +36,7 @@ class NativeEnv(BatchedEnv):
             self._kernel = _step_kernel(task.rules)
             outputs = (obs.flatten(1), *self._step[1:4], self._step.final_obs.flatten(1))
             self._arrays = [x.numpy() for x in (self.state, self.elapsed, self.streams, *outputs)]
+        self._advance = graphs(self._advance_tensors) if graphs else self._advance_tensors
         self.seed(seed)
 
     def seed(self, seed: int) -> None:
@@ -53,26 +57,30 @@ class NativeEnv(BatchedEnv):
     def restart(self, mask: Tensor) -> Tensor:
         """Starts a new episode where `mask` is set, and returns all observations."""
         fresh = torch.stack(self.task.rules.start(self.streams, self.task.settings), 1)
-        torch.where(mask[:, None], fresh, self.state, out=self.state)
-        torch.where(mask, random_bits(self.streams, _NEXT_EPISODE), self.streams, out=self.streams)
-        self.elapsed *= ~mask
+        self.state.copy_(torch.where(mask[:, None], fresh, self.state))
+        self.streams.copy_(torch.where(mask, random_bits(self.streams, _NEXT_EPISODE), self.streams))
+        self.elapsed.mul_(~mask)
         return self._draw(self._step.obs)
 
     def send(self, actions: Tensor) -> None:
-        task, step = self.task, self._step
         if self._arrays:
-            self._kernel(*self._arrays, actions.numpy().reshape(self.num_envs), task.settings, task.time_limit)
-        else:
-            state, reward, terminated = task.rules.advance(
-                self.state.unbind(1), actions.view(-1).double(), task.settings
+            self._kernel(
+                *self._arrays, actions.numpy().reshape(self.num_envs), self.task.settings, self.task.time_limit
             )
-            self.state.copy_(torch.stack(state, 1))
-            self.elapsed += 1
-            step.reward.copy_(reward)
-            step.terminated.copy_(terminated)
-            step.done.copy_(terminated | (self.elapsed >= task.time_limit))
-            self._draw(step.final_obs)
-            self.restart(step.done)
+            self.episodes.record(self._step.reward, self._step.done)
+        else:
+            self._advance(actions)
+
+    def _advance_tensors(self, actions: Tensor) -> None:
+        task, step = self.task, self._step
+        state, reward, terminated = task.rules.advance(self.state.unbind(1), actions.view(-1).double(), task.settings)
+        self.state.copy_(torch.stack(state, 1))
+        self.elapsed.add_(1)
+        step.reward.copy_(reward)
+        step.terminated.copy_(terminated)
+        step.done.copy_(terminated | (self.elapsed >= task.time_limit))
+        self._draw(step.final_obs)
+        self.restart(step.done)
         self.episodes.record(step.reward, step.done)
 
     def recv(self) -> Step:
@@ -89,11 +97,7 @@ class NativeEnv(BatchedEnv):
         return outcome
 
     def _draw(self, obs: Tensor) -> Tensor:
-        seen = torch.stack(self.task.rules.observe(self.state.unbind(1), self.task.settings), 1)
-        if self.task.rules.grid:
-            obs.zero_().flatten(1).scatter_(1, seen.long().clamp(min=0), (seen >= 0).float())
-            return obs
-        return obs.copy_(seen)
+        return draw_tensors(obs, self.task, self.state)
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"state": self.state, "elapsed": self.elapsed, "streams": self.streams}
@@ -103,6 +107,15 @@ class NativeEnv(BatchedEnv):
         for name in ("state", "elapsed", "streams"):
             getattr(self, name).copy_(state[name])
         return self._draw(self._step.obs)
+
+
+def draw_tensors(obs: Tensor, task: Task, state: Tensor) -> Tensor:
+    """Writes the observations of states [N, S]."""
+    seen = torch.stack(task.rules.observe(state.unbind(1), task.settings), 1)
+    if task.rules.grid:
+        obs.zero_().flatten(1).scatter_(1, seen.long().clamp(min=0), (seen >= 0).float())
+        return obs
+    return obs.copy_(seen)
 
 
 @portable
@@ -122,7 +135,7 @@ def draw(obs: np.ndarray, seen: State, grid: bool) -> None:
 def task_kernel(function: Callable[..., Any], rules: Rules) -> Callable[..., Any]:
     """Compiles a closure over `rules` under a name of its own: cached closures that share a name can be mixed up."""
     function.__qualname__ += rules.advance.__name__
-    return kernels.kernel(function)
+    return kernels.lean_kernel(function)
 
 
 @functools.cache

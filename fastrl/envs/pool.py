@@ -127,7 +127,7 @@ class PoolEnv(HostEnv):
             obs = self._observe(raw)
         self._lives = info.get("lives") if self._life_loss else None
         self.episodes.running.zero_()
-        return self._tensor(obs)
+        return self._first_obs(obs)
 
     def send(self, actions: Tensor) -> None:
         self.pool.send(self._decode(actions, self.num_envs))
@@ -154,7 +154,7 @@ class PoolEnv(HostEnv):
         raw, reward, terminated, truncated, _ = self.pool.step(self._decode(actions, len(ids)), ids)
         obs, reward = self._observe(raw, ids), self._finite("reward", reward, ids)
         self.steps += len(ids)
-        return self._tensor(obs), self._tensor(reward), self._tensor(terminated | truncated)
+        return self._next_obs(obs, rows), self._tensor(reward), self._tensor(terminated | truncated)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)

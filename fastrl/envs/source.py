@@ -20,9 +20,8 @@ from fastrl.envs.spec import Spec
 from fastrl.envs.tasks import TASKS, make_task
 from fastrl.envs.vector import GymnasiumEnv
 from fastrl.errors import UsageError, suggest
-from fastrl.machine import require_memory
-
-CPU = torch.device("cpu")
+from fastrl.graphs import Graphs
+from fastrl.machine import CPU, require_memory
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +44,7 @@ class EnvSource:
         time_limit: int = 0,
         life_loss: bool = False,
         subprocesses: bool = False,
+        graphs: Graphs | None = None,
     ) -> BatchedEnv:
         """`time_limit`, unless 0, cuts episodes that the env's own limit would let run longer."""
         # A step holds a few copies of the observations; an emulator or a simulator holds about a megabyte.
@@ -53,7 +53,7 @@ class EnvSource:
         if self.backend == "native":
             task = make_task(self.spec.name, **self.kwargs)
             task = dataclasses.replace(task, time_limit=min(task.time_limit, time_limit or task.time_limit))
-            return NativeEnv(self.spec, task, num_envs, seed, device)
+            return NativeEnv(self.spec, task, num_envs, seed, device, graphs)
         if self.backend == "envpool":
             kwargs = dict(self.kwargs)
             if time_limit:

@@ -21,9 +21,10 @@ Function = Callable[..., Any]
 
 # numba checks cached code against the kernel's own file alone. These files hold helpers that others compile in.
 _PACKAGE = Path(__file__).parent.parent
-_HELPERS = [*sorted(_PACKAGE.glob("kernels/*.py")), _PACKAGE / "noise.py", _PACKAGE / "envs/tasks.py"]
+_HELPERS = [*sorted(_PACKAGE.glob("kernels/*.py")), _PACKAGE / "envs/tasks.py"]
 _HELPERS_DIGEST = zlib.crc32(b"".join(path.read_bytes() for path in _HELPERS))
 
+_FAST_MATH = {"reassoc", "contract", "nsz", "arcp"}
 _enabled = True
 
 
@@ -32,8 +33,8 @@ class _Cache(FunctionCache):
         return (*super()._index_key(sig, codegen), _HELPERS_DIGEST)
 
 
-def _compile(function: Function, fastmath: set[str] | bool) -> Function:
-    compiled = numba.njit(function, nogil=True, error_model="numpy", fastmath=fastmath)
+def _compile(function: Function, **options: Any) -> Function:
+    compiled = numba.njit(function, nogil=True, error_model="numpy", **options)
     with contextlib.suppress(RuntimeError):  # no folder is writable, so every process compiles afresh
         compiled._cache = _Cache(function)
     return compiled
@@ -46,7 +47,12 @@ def kernel(function: Function) -> Function:
 
 def fast_kernel(function: Function) -> Function:
     """A kernel whose sums may be reordered and fused, so that reductions vectorize. NaN still propagates."""
-    return _compile(function, fastmath={"reassoc", "contract", "nsz", "arcp"})
+    return _compile(function, fastmath=_FAST_MATH)
+
+
+def lean_kernel(function: Function) -> Function:
+    """A fast kernel that allocates nothing, and so is spared atomic reference counts on the arrays it passes on."""
+    return _compile(function, fastmath=_FAST_MATH, _nrt=False)
 
 
 def inline(function: Function) -> Function:

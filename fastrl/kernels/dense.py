@@ -8,7 +8,7 @@ from numpy import float32 as f32
 from torch import Tensor
 
 from fastrl import kernels
-from fastrl.kernels import fast_kernel, inline
+from fastrl.kernels import fast_kernel, inline, lean_kernel
 from fastrl.kernels.simd import NARROW, WIDE, add_scaled, load, store
 
 ACTIVATIONS = ("relu", "tanh", "selu")  # kernels take an index into this
@@ -44,7 +44,7 @@ def _strip(lanes: int) -> Callable[..., None]:
 _wide_strip, _narrow_strip = _strip(WIDE), _strip(NARROW)
 
 
-@fast_kernel
+@lean_kernel
 def _matmul(out: np.ndarray, base: np.ndarray, a: np.ndarray, b: np.ndarray) -> None:
     columns, j = out.shape[1], 0
     while columns - j >= WIDE:
@@ -125,7 +125,7 @@ def _vector_strip(lanes: int) -> Callable[..., None]:
 _wide_vector_strip, _narrow_vector_strip = _vector_strip(WIDE), _vector_strip(NARROW)
 
 
-@fast_kernel
+@lean_kernel
 def add_matvec(
     h: np.ndarray, to: int, add: bool, scale: f32, of: int, size: int, flat: np.ndarray, row: int, at: int, width: int
 ) -> None:
@@ -163,7 +163,7 @@ def exp(x: f32) -> f32:
     return power * horner(x - n * f32(0.6931471805599453), _EXP_SERIES)
 
 
-@fast_kernel
+@lean_kernel
 def activate(x: np.ndarray, kind: int) -> None:
     """Applies an activation to a flat array, in place."""
     if kind == RELU:
@@ -178,7 +178,7 @@ def activate(x: np.ndarray, kind: int) -> None:
             x[i] = _SELU_SCALE * x[i] if x[i] > 0 else negative
 
 
-@fast_kernel
+@lean_kernel
 def scale_by_slope(signal: np.ndarray, y: np.ndarray, kind: int) -> None:
     """Multiplies a flat array by an activation's derivative, found from its outputs `y`."""
     if kind == RELU:

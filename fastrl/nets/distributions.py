@@ -8,19 +8,21 @@ import math
 import torch
 from torch import Tensor
 
+from fastrl.seeding import Stream
+
 
 class Gaussian:
     def __init__(self, mean: Tensor, log_std: Tensor) -> None:
         self.mean, self.log_std, self.std = mean, log_std.clone(), log_std.exp()
 
     @staticmethod
-    def noise(out: Tensor, log_std: Tensor, generator: torch.Generator) -> None:
-        """Fills `out` with what `pick` adds to the outputs."""
-        out.normal_(generator=generator).mul_(log_std.exp())
+    def noise(stream: Stream, log_std: Tensor, *shape: int) -> Tensor:
+        """What `pick` adds to the outputs."""
+        return stream.normal(*shape) * log_std.exp()
 
     @staticmethod
-    def pick(outputs: Tensor, noise: Tensor, out: Tensor) -> Tensor:
-        return torch.add(outputs, noise, out=out)
+    def pick(outputs: Tensor, noise: Tensor) -> Tensor:
+        return outputs + noise
 
     def log_prob(self, action: Tensor) -> Tensor:
         """Of the whole action [B]: a likelihood ratio is joint, not one for each dimension."""
@@ -51,13 +53,13 @@ class Categorical:
         self.p = self.log_p.exp()
 
     @staticmethod
-    def noise(out: Tensor, extra: Tensor, generator: torch.Generator) -> None:
+    def noise(stream: Stream, extra: Tensor, *shape: int) -> Tensor:
         """Gumbel noise: the largest of the noisy logits is a sample."""
-        out.uniform_(generator=generator).log_().neg_().log_().neg_()
+        return stream.uniform(*shape).log_().neg_().log_().neg_()
 
     @staticmethod
-    def pick(outputs: Tensor, noise: Tensor, out: Tensor) -> Tensor:
-        return torch.argmax(outputs + noise, -1, out=out)
+    def pick(outputs: Tensor, noise: Tensor) -> Tensor:
+        return (outputs + noise).argmax(-1)
 
     def log_prob(self, action: Tensor) -> Tensor:
         return self.log_p.gather(-1, action[:, None])[:, 0]

@@ -50,12 +50,14 @@ class Normalizer(Encoder):
     def update(self, obs: Tensor) -> None:
         self.merge(len(obs), self.sums(obs))
 
-    def sums(self, obs: Tensor) -> Tensor:
+    def sums(self, obs: Tensor, counted: Tensor | None = None) -> Tensor:
         """[2, ...]: the sums of the observations' distances from the present mean, and of their squares.
 
         Where the statistics have size 1 and the observations more, each observation gives its average.
         """
         centred = obs.double() - self.mean
+        if counted is not None:
+            centred *= counted.view(-1, *[1] * self.mean.ndim)
         share = self.mean.numel() / centred[0].numel()
         return torch.stack([x.sum(0).sum_to_size(self.mean.shape) for x in (centred, centred.square())]) * share
 

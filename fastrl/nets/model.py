@@ -45,11 +45,9 @@ class Model:
 
     def split(self, flat: Tensor) -> list[Tensor]:
         """Views of a flat vector with each parameter's shape and memory layout."""
-        views, offset = [], flat.storage_offset()
-        for weight in self.weights.values():
-            views.append(flat.as_strided(weight.shape, weight.stride(), offset))
-            offset += weight.numel()
-        return views
+        weights = self.weights.values()
+        parts = flat[: self.size].split([weight.numel() for weight in weights])
+        return [part.as_strided(weight.shape, weight.stride()) for part, weight in zip(parts, weights, strict=True)]
 
     def refresh(self) -> None:
         """To be called after `params` has changed."""
@@ -62,9 +60,9 @@ class Model:
 
     def forward(self, x: Tensor) -> Tensor:
         """Like a call, but keeps what `backward` and `jvp` need."""
+        self._transposed: tuple[Tensor, tuple[Tensor, ...]] | None = None
         with torch.enable_grad():
             self._out = self.module(x)
-        self._transposed: tuple[Tensor, tuple[Tensor, ...]] | None = None
         return self._out.detach()
 
     def backward(self, grad_out: Tensor) -> None:
@@ -76,8 +74,8 @@ class Model:
     def jvp(self, direction: Tensor) -> Tensor:
         """J direction, as the derivative of the linear map that `backward` applies."""
         if self._transposed is None:
-            probe, weights = torch.zeros_like(self._out, requires_grad=True), list(self.weights.values())
             with torch.enable_grad():
+                probe, weights = self._out * 0, list(self.weights.values())
                 pulled = torch.autograd.grad(self._out, weights, probe, create_graph=True, materialize_grads=True)
             self._transposed = probe, pulled
         probe, pulled = self._transposed

@@ -47,8 +47,8 @@ class Optimizer:
         decay, square_decay, debias, eps, clip_norm, clip_value = self._settings
         norm = self.grad.norm()
         good = norm.isfinite()
-        self.steps += good
-        self.skipped += ~good
+        self.steps.add_(good)
+        self.skipped.add_(~good)
         grad = torch.where(good, self.grad * (clip_norm / (norm + 1e-6)).clamp(max=1), 0).clamp(-clip_value, clip_value)
         self.mean.lerp_(grad, good * (1 - decay))
         self.square.lerp_(grad * grad, good * (1 - square_decay))

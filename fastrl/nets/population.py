@@ -56,7 +56,7 @@ class Population:
     def __init__(self, perturbation: Perturbation, noise: Tensor, scales: Tensor) -> None:
         self.perturbation, self.noise = perturbation, noise
         self.members, self.scales = torch.arange(len(scales), device=scales.device), scales
-        self._factors = {layer: perturbation.factors(noise, i) for i, layer in enumerate(perturbation.layers)}
+        self._factors = [perturbation.factors(noise, index) for index in range(len(perturbation.layers))]
         self._fast = kernels.serve(noise.device)
 
     def keep(self, rows: Tensor) -> None:
@@ -65,17 +65,17 @@ class Population:
     def apply(self, layer: Any, x: Tensor) -> Tensor:
         """`Dense.forward` with each member's own weights. A member's rows of `x`, one for each patch, lie together."""
         y, rank, pairs = layer(x), self.perturbation.rank, self.members // 2
+        index = next(index for index, known in enumerate(self.perturbation.layers) if known is layer)
         x, by_member = (t.view(len(pairs), -1, t.shape[1]) for t in (x, y))  # [members, patches, features]
         if rank:
-            a, b = (factor[pairs] for factor in self._factors[layer])
+            a, b = (factor[pairs] for factor in self._factors[index])
             thin = torch.baddbmm(a[:, -1:], x, a[:, :-1]) * (self.scales * rank**-0.5)[:, None, None]
             by_member.addcmul_(thin, b) if rank == 1 else by_member.baddbmm_(thin, b)
         elif self._fast:
             arrays = [t.numpy() for t in (by_member, x.contiguous(), pairs, self.scales)]
-            offset = self.perturbation.offsets[self.perturbation.layers.index(layer)]
-            _add_full_rank(*arrays, self.noise.numpy(), offset)
+            _add_full_rank(*arrays, self.noise.numpy(), self.perturbation.offsets[index])
         else:  # a pair shares one read of its noise
-            (e,), padded = self._factors[layer], x.new_zeros(2 * len(self.noise), *x.shape[1:])
+            (e,), padded = self._factors[index], x.new_zeros(2 * len(self.noise), *x.shape[1:])
             padded = padded.index_copy_(0, self.members, x).view(len(e), -1, x.shape[2])
             change = torch.baddbmm(e[:, -1:], padded, e[:, :-1]).view(2 * len(e), *by_member.shape[1:])
             by_member.addcmul_(change[self.members], self.scales[:, None, None])

@@ -142,7 +142,7 @@ class Storage:
 
     def _open(self, where: Tensor, obs: Tensor, age: Tensor, final: bool) -> tuple[Tensor, Tensor]:
         """Moves some lanes on to a new row. Returns the slots whose window is now whole, and whose stack is not."""
-        self.cursor += where
+        self.cursor.add_(where)
         self.head.copy_(self._slot(self.cursor))
         slot = torch.where(where, self.head, -1)
         self.frame[slot], self.age[slot], self.final[slot] = self._newest(obs), age, torch.full_like(where, final)
@@ -152,9 +152,9 @@ class Storage:
         self.drawable[evicted], self.drawable[entered] = torch.zeros_like(where), entered >= 0
         return entered, evicted
 
-    def empty_batch(self, size: int) -> Batch:
+    def empty_batch(self, size: int, device: torch.device | None = None) -> Batch:
         def empty(dtype: torch.dtype, *shape: int) -> Tensor:
-            return torch.zeros(size, *shape, dtype=dtype, device=self.device)
+            return torch.zeros(size, *shape, dtype=dtype, device=device or self.device)
 
         obs, index, number = empty(self._dtype, *self._shape), empty(torch.int64), empty(torch.float32)
         mask = empty(torch.bool, self.mask.shape[1])

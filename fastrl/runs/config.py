@@ -41,7 +41,9 @@ class RunConfig:
     backend: Literal["auto", "native", "envpool", "gymnasium"] = option("auto", "auto tries them in this order.")
     subprocesses: bool = option(False, "Give each Gymnasium env a process; pays when a step is slow.")
     device: Literal["auto", "cpu", "cuda"] = option("auto", "auto takes a GPU if there is one.")
-    precision: Literal["auto", "float32", "bf16"] = option("auto", "auto takes bf16 where it is faster.")
+    precision: Literal["auto", "float32", "tf32", "bf16"] = option("auto", "auto takes bf16 where it is faster.")
+    cuda_graphs: bool = option(False, "On a GPU, capture the hot functions as CUDA graphs.")
+    compile: bool = option(False, "On a GPU, pass the hot functions through torch.compile.")
     threads: int | None = option(
         None, "For torch, envpool and kernels together; by default the usable CPUs.", low=1, high=1024
     )

@@ -20,7 +20,17 @@ if TYPE_CHECKING:
     from fastrl.runs.loop import Callback, Loop
 
 # What a resumed run may change. The rest shaped the state in its checkpoint.
-RESUME_OPTIONS = ("steps", "seconds", "target_return", "device", "threads", "quiet")
+RESUME_OPTIONS = (
+    "steps",
+    "seconds",
+    "target_return",
+    "device",
+    "precision",
+    "cuda_graphs",
+    "compile",
+    "threads",
+    "quiet",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,24 +88,27 @@ def build(settings: Settings, phases: "Phases | None" = None) -> Iterator[tuple[
     """The agent of these settings, with torch held to its share of the threads."""
     from fastrl import machine
     from fastrl.agents.base import Context
+    from fastrl.graphs import Graphs
     from fastrl.phases import Phases
 
     run = settings.run
     device, threads = machine.pick_device(run.device), run.threads or machine.usable_cpus()
+    for name, asked in {
+        "cuda_graphs": run.cuda_graphs,
+        "compile": run.compile,
+        "tf32": run.precision == "tf32",
+    }.items():
+        if asked and device.type != "cuda":
+            raise UsageError(f"{name} needs a GPU, and this run is on the CPU. Turn it off, or use --device cuda.")
+    tools = (phases or Phases(), Graphs(run.cuda_graphs, run.compile))
     context = Context(
-        settings.source,
-        run.num_envs or 1,
-        run.seed,
-        device,
-        run.precision,
-        threads,
-        run.subprocesses,
-        phases or Phases(),
+        settings.source, run.num_envs or 1, run.seed, device, run.precision, threads, run.subprocesses, *tools
     )
-    with machine.torch_threads(threads):
-        agent = family(settings.agent).module().Agent(settings.config, context)
-    with contextlib.closing(agent.env), machine.torch_threads(agent.threads):
-        yield context, agent
+    with machine.gpu_settings(device, run.precision):
+        with machine.torch_threads(threads):
+            agent = family(settings.agent).module().Agent(settings.config, context)
+        with contextlib.closing(agent.env), machine.torch_threads(agent.threads):
+            yield context, agent
 
 
 def _execute(settings: Settings, started: float, callback: "Callback | None", resuming: bool) -> Run:
@@ -134,7 +147,8 @@ def _execute(settings: Settings, started: float, callback: "Callback | None", re
                 with contextlib.suppress(RunError):
                     home.write_summary(loop.summary())
                 raise
-            curve.draw(home.path / folder.CURVE, folder.read_metrics(home.path), settings.table(), name)
+            if metrics := folder.read_metrics(home.path):  # a signal may have come before the first report
+                curve.draw(home.path / folder.CURVE, metrics, settings.table(), name)
             summary = loop.summary()
             home.write_summary(summary)
     if signal.SIGTERM in caught and signal.getsignal(signal.SIGTERM) is not signal.default_int_handler:

@@ -35,9 +35,8 @@ def test_losses_are_masked_and_weighted():
 
 
 def test_the_vote_counts_heads_not_values_and_breaks_ties_at_random():
-    generator = torch.Generator().manual_seed(0)
-    assert maths.vote(tensor([[[0.0, 1, 0], [0, 1, 0], [99, 0, 0]]]), generator).tolist() == [1]
-    picks = maths.vote(tensor([[[1.0, 0, 0], [0, 0, 1]]]).repeat(1000, 1, 1), generator).bincount()
+    assert maths.vote(tensor([[[0.0, 1, 0], [0, 1, 0], [99, 0, 0]]]), tensor([[0.99, 0, 0]])).tolist() == [1]
+    picks = maths.vote(tensor([[[1.0, 0, 0], [0, 0, 1]]]).repeat(1000, 1, 1), torch.rand(1000, 3)).bincount()
     assert picks[1] == 0 and 440 < picks[0] < 560
 
 
@@ -57,7 +56,7 @@ def test_the_kernels_update_matches_autograds(options):
     results, options = [], options | IDLE | {"mask_probability": 0.7, "hidden": (8, 8), "num_envs": 4}
     for path in (contextlib.nullcontext(), kernels.disabled()):
         with path, agent_of("dqn", "CartPole-v1", **options) as agent:
-            batch = everything(run_until(agent, 100).storage)
+            batch = everything(run_until(agent, 100).memory.storage)
             agent.learner.target.params.mul_(-1.5)
             errors = agent.learner.update(batch, torch.linspace(0.1, 1, len(batch.slot)))
             results.append((errors, tensor(float(agent.learner.loss)), agent.actor.online.grad))
@@ -67,8 +66,8 @@ def test_the_kernels_update_matches_autograds(options):
 @pytest.mark.parametrize("net", ["mlp", "fruit"])
 def test_only_the_signal_into_the_torso_is_scaled_and_heads_are_averaged_once(net):
     with agent_of("bootdqn", "Fruit-v0", net=net, dueling=True, heads=3, lr=0, precision="float32", **IDLE) as agent:
-        function, batch = agent.actor, everything(run_until(agent, 300).storage)
-        agent._act()  # evaluates the prior at the newest frames
+        function, batch = agent.actor, everything(run_until(agent, 300).memory.storage)
+        agent._act(agent._obs)  # evaluates the prior at the newest frames
         agent.learner.update(batch, torch.ones(len(batch.slot)))
         module = function.online.module
         with torch.no_grad():
@@ -93,7 +92,7 @@ def test_only_the_signal_into_the_torso_is_scaled_and_heads_are_averaged_once(ne
 @pytest.mark.parametrize("mode", MODES)
 def test_no_reset_row_is_stored_and_a_timeout_bootstraps_from_its_last_observation(either_path, mode):
     with agent_of("dqn", vector(mode, {"truncate": True}), gamma=0.9, **IDLE) as agent:
-        batch = everything(run_until(agent, 6).storage)
+        batch = everything(run_until(agent, 6).memory.storage)
     assert batch.obs[:, 0].tolist() == [0, 1, 2] * 2 and batch.next_obs[:, 0].tolist() == [1, 2, 3] * 2
     q = 10 * (batch.next_obs[:, None] + 1)
     assert float(maths.double_q_targets(batch.reward, batch.discount, q, q)[2]) == pytest.approx(37)
@@ -136,9 +135,9 @@ def test_each_env_follows_one_head_for_an_episode_and_masks_are_bernoulli():
     with agent_of("bootdqn", "Fruit-v0", net="mlp", num_envs=64, mask_probability=0.25, **IDLE) as agent:
         heads = []
         for _ in range(16):
-            heads.append(agent._heads)
+            heads.append(agent._heads.clone())
             agent.iterate()
-        batch, function = everything(agent.storage), agent.actor
+        batch, function = everything(agent.memory.storage), agent.actor
     heads = torch.stack(heads)
     assert (heads[:8] == heads[0]).all() and (heads[8:] == heads[8]).all() and (heads[0] != heads[8]).sum() > 35
     q = function.q(function.online(batch.obs)) + function.prior_q(batch.obs)
@@ -149,10 +148,10 @@ def test_each_env_follows_one_head_for_an_episode_and_masks_are_bernoulli():
 def test_rewards_are_clipped_for_learning_only_and_enter_at_their_clipped_td_error():
     options = {"clip_rewards": True, "entry": "td", "alpha": 1, "priority_clip": 0.9, "replay": "proportional"}
     with agent_of("dqn", lambda: Counter(reward=7.0), num_envs=2, **options, **IDLE) as agent:
-        batch = everything(run_until(agent, 12).storage)
+        batch = everything(run_until(agent, 12).memory.storage)
     assert (batch.reward == 1).all() and agent.metrics()["return_mean"] == 21
     np.testing.assert_allclose(
-        agent.sampler.priorities[batch.slot], agent.learner.errors(batch).clamp(max=0.9), atol=1e-5
+        agent.memory.sampler.priorities[batch.slot], agent.learner.errors(batch).clamp(max=0.9), atol=1e-5
     )
 
 
@@ -187,7 +186,7 @@ def test_classic_presets():
 def test_atari_networks_reduce_their_error_on_a_batch(options, size):
     small = {"capacity": 500, "num_envs": 1, "entry": "max", "lr": 2e-5}
     with agent_of("dqn", "Pong-v5", **options, **small, **IDLE) as agent:
-        batch = everything(run_until(agent, 16).storage)
+        batch = everything(run_until(agent, 16).memory.storage)
         errors = [agent.learner.update(batch, torch.ones(16)).mean() for _ in range(12)]
     assert agent.actor.online.size == size and min(errors[6:]) < 0.8 * errors[0]
 

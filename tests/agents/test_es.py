@@ -79,7 +79,7 @@ def test_episode_kernel_step_kernel_and_tensor_path_agree(env, options):
             )
             rollout = agent.rollout
             if path != "episodes":
-                rollout = Rollout(agent.actor, agent.perturbation, agent.env, agent.phases)
+                rollout = Rollout(agent.actor, agent.perturbation, agent.env, rollout.context)
                 rollout._by_member = path == "steps"
             rollout.begin()
             outcomes.append(rollout.play(0, agent.noise(0), agent._scales, 30))

@@ -14,9 +14,9 @@ import fastrl
 from fastrl import RunError, kernels
 from fastrl.agents.trpo import maths, update
 from fastrl.nets.distributions import Categorical, Gaussian
-from fastrl.phases import Phases
 from fastrl.runs.folder import read_metrics
-from tests.toys import MODES, Counter, Faulty, agent_of, play, vector
+from fastrl.seeding import Stream
+from tests.toys import CPU, MODES, Counter, Faulty, agent_of, play, vector
 
 ENVS = ["Pendulum-v1", "CartPole-v1"]
 
@@ -104,11 +104,11 @@ def test_distributions_match_torch(family):
 
 
 def test_samples_follow_the_distributions():
-    noise, generator = torch.empty(40_000, 2), torch.Generator().manual_seed(0)
-    Gaussian.noise(noise, tensor([0.5, 2]).log(), generator)
-    assert noise.std(0).tolist() == pytest.approx([0.5, 2], rel=0.02)
-    Categorical.noise(noise, torch.empty(0), generator)
-    picks = Categorical.pick(tensor([0.2, 0.8]).log(), noise, torch.empty(40_000, dtype=torch.long))
+    stream = Stream(0, CPU)
+    assert Gaussian.noise(stream, tensor([0.5, 2]).log(), 40_000, 2).std(0).tolist() == pytest.approx(
+        [0.5, 2], rel=0.02
+    )
+    picks = Categorical.pick(tensor([0.2, 0.8]).log(), Categorical.noise(stream, torch.empty(0), 40_000, 2))
     assert picks.float().mean() == pytest.approx(0.8, abs=0.01)
 
 
@@ -137,7 +137,7 @@ def test_fisher_products_match_an_explicit_fisher_matrix(either_path, env, net):
 @pytest.mark.parametrize("env", [*ENVS, "Hopper-v5"])
 @pytest.mark.parametrize("options", [{}, {"delta": 1.0, "fisher_fraction": 0.02}, {"net": own_net}])
 def test_every_accepted_step_is_within_delta_and_better(monkeypatch, env, options):
-    improve, accepted = update.improve, []
+    improve, accepted = update.line_search, []
 
     def checked(actor, config, x, action, advantage, *rest):
         old, before = torch_twin(actor.model(x), actor.log_std.clone()), actor.model.params.clone()
@@ -151,7 +151,7 @@ def test_every_accepted_step_is_within_delta_and_better(monkeypatch, env, option
             assert (report.kl, report.surrogate_gain) == pytest.approx((float(kl), float(gain)), abs=1e-4)
         return report
 
-    monkeypatch.setattr(update, "improve", checked)
+    monkeypatch.setattr(update, "line_search", checked)
     with agent_of("trpo", env, batch_steps=512, **options) as agent:
         for _ in range(8):
             agent.iterate()
@@ -172,12 +172,12 @@ def test_a_rejected_or_empty_step_leaves_the_same_bits(monkeypatch, env, case):
         agent.collect()
         (x, action, advantage, _), before = agent.samples(), agent.actor.model.params.clone()
         advantage = {"flat": torch.full_like(advantage, 2.1), "zero": 0 * advantage}.get(case, advantage)
-        report = update.improve(agent.actor, agent.config, x, action, maths.standardize(advantage), x, Phases())
+        report = agent.improve(x, action, maths.standardize(advantage))
     assert agent.actor.model.params.equal(before) and report[:3] == (0, 0, 0 if case in ("flat", "zero") else 10)
 
 
 def test_the_env_gets_the_clipped_action_and_the_update_the_sample(monkeypatch):
-    monkeypatch.setattr(Gaussian, "noise", lambda out, *_: out.copy_(tensor([9.0, -9])))
+    monkeypatch.setattr(Gaussian, "noise", lambda *_: tensor([9.0, -9]).expand(2, 1, 2))
     env = Counter(action_space=spaces.Box(np.float32([0, -3]), np.float32([5, -1])))
     with agent_of("trpo", lambda: env, num_envs=1, batch_steps=2) as agent:
         agent.actor.model.params.zero_()
@@ -200,7 +200,7 @@ def test_the_normaliser_is_saved_and_acting_leaves_it_alone():
 def test_the_critic_fits_returns_of_any_size():
     with agent_of("trpo", "Pendulum-v1", critic_epochs=20) as agent:
         critic, x = agent.critic, torch.randn(1024, 3)
-        critic.fit(x, returns := 5000 + 1000 * x[:, 0].tanh(), critic(x), agent._generator)
+        critic.fit(x, returns := 5000 + 1000 * x[:, 0].tanh(), critic(x))
     assert maths.explained_variance(critic(x), returns) > 0.98
     before = critic(x)
     critic._change_units(returns / 7, 0)

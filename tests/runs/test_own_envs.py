@@ -88,7 +88,7 @@ def test_uneven_and_infinite_bounds(agent):
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("agent", ["dqn", "trpo", "es"])
 def test_a_users_vector_env_in_any_mode(agent, mode):
-    size = 32 if agent == "es" else 8
+    size = 34 if agent == "es" else 8
     policy = learn(agent, lambda: SyncVectorEnv([Echo] * size, autoreset_mode=mode))
     assert policy.act(np.array([3, 4])).tolist() == [-1, 0]
 

@@ -68,10 +68,13 @@ class Learner:
         prior, next_prior = (self.prior[slot] if function.prior else 0 for slot in (batch.slot, batch.next_slot))
         q_select, q_value = function.q(out_select) + next_prior, function.q(out_value) + next_prior
         targets = maths.double_q_targets(batch.reward, batch.discount, q_select, q_value)
-        with torch.enable_grad():
-            errors = maths.td_errors(function.q(out.requires_grad_()) + prior, batch.action, targets)
-            loss = maths.td_loss(errors, batch.mask, weight, huber).mean()
-        return loss.detach(), torch.autograd.grad(loss, out)[0], errors.detach().abs().mean(1)
+
+        def loss_of(out: Tensor) -> tuple[Tensor, Tensor]:
+            errors = maths.td_errors(function.q(out) + prior, batch.action, targets)
+            return maths.td_loss(errors, batch.mask, weight, huber).mean(), errors
+
+        grad, (loss, errors) = torch.func.grad_and_value(loss_of, has_aux=True)(out)
+        return loss, grad, errors.abs().mean(1)
 
     def state_dict(self) -> dict[str, Any]:
         return {"target": self.target.state_dict(), "optimizer": self.optimizer.state_dict(), "prior": self.prior}

@@ -34,10 +34,10 @@ def td_loss(errors: Tensor, mask: Tensor, weight: Tensor, huber: bool) -> Tensor
     return slope * (errors - 0.5 * slope) * mask * weight[:, None]
 
 
-def vote(q: Tensor, generator: torch.Generator) -> Tensor:
-    """The action [B] that most heads prefer, with ties broken at random."""
+def vote(q: Tensor, luck: Tensor) -> Tensor:
+    """The action [B] that most heads prefer. `luck` [B, A], uniform in [0, 1), breaks ties."""
     votes = torch.zeros_like(q).scatter_(-1, q.argmax(-1, keepdim=True), 1.0).sum(1)
-    return (votes + 0.5 * torch.rand(votes.shape, generator=generator, device=q.device)).argmax(-1)
+    return (votes + 0.5 * luck).argmax(-1)
 
 
 @fast_kernel

@@ -14,7 +14,7 @@ from fastrl.nets import torsos
 from fastrl.nets.inputs import Foreground, Rescaler, encoder_for
 from fastrl.nets.mlp import Dense, Mlp, make_model
 from fastrl.nets.model import Model, seeded
-from fastrl.seeding import derive
+from fastrl.seeding import Stream, derive
 
 _LAST_GAIN = 0.3  # small first values, so that the first updates do not kill ReLUs to get rid of them
 
@@ -61,7 +61,7 @@ class QFunction(Memoryless):
         self.encode, self._input_shape = encoder_for(config.net, spec, device, normalizer, dtype)
         self.online = self.build(derive(seed, "online"))
         self.prior = self.build(derive(seed, "prior")) if config.prior_scale else None
-        self._ties = torch.Generator(device).manual_seed(derive(seed, "ties"))
+        self._ties = Stream(derive(seed, "ties"), device)
 
     def build(self, seed: int) -> Model:
         config, shape, actions = self.config, self._input_shape, self.spec.action_size
@@ -97,7 +97,7 @@ class QFunction(Memoryless):
         return maths.dueling_q(out) if self.config.dueling else out
 
     def prior_q(self, x: Tensor) -> Tensor:
-        assert self.prior
+        assert self.prior is not None
         return self.config.prior_scale * self.q(self.prior(x))
 
     def act(self, obs: Tensor) -> Tensor:
@@ -105,7 +105,7 @@ class QFunction(Memoryless):
         q = self.q(self.online(x))
         if self.prior:
             q = q + self.prior_q(x)
-        return q[:, 0].argmax(-1) if self.config.heads == 1 else maths.vote(q, self._ties)
+        return q[:, 0].argmax(-1) if self.config.heads == 1 else maths.vote(q, self._ties.uniform(len(q), q.shape[2]))
 
     def _parts(self) -> dict[str, Any]:
         return {"encoder": self.encode, "online": self.online} | ({"prior": self.prior} if self.prior else {})

@@ -13,9 +13,9 @@ from fastrl.agents.es.policy import Actor
 from fastrl.agents.es.rollout import Outcome, make_rollout
 from fastrl.errors import RunError, UsageError
 from fastrl.machine import free_memory, require_memory
+from fastrl.nets.mlp import MlpModel
 from fastrl.nets.optim import Optimizer
 from fastrl.nets.population import Perturbation
-from fastrl.nets.recurrent import ConvLstm
 from fastrl.noise import fill_normal
 from fastrl.seeding import derive
 
@@ -28,7 +28,7 @@ class Agent:
     def __init__(self, config: EsConfig, context: Context) -> None:
         self.config, self.phases, self.precision = config, context.phases, context.float_precision("es")
         source, device, members = context.source, context.device, config.population + 1
-        if source.fixed_size not in (None, members):
+        if (source.fixed_size or members) < members:
             raise UsageError(f"A population of {config.population} needs {members} envs, not {source.fixed_size}.")
         self.actor = Actor(config, source.spec, device, context.seed)
         model = self.actor.model
@@ -44,10 +44,11 @@ class Agent:
         self._key = derive(context.seed, "noise") << 32
 
         self.env = context.make_env(members)
-        self.rollout = make_rollout(self.actor, self.perturbation, self.env, self.phases)
+        self.rollout = make_rollout(self.actor, self.perturbation, self.env, context)
         self.rollout.begin()
-        # Idle torch threads spin, and would take the CPUs from envpool's.
-        self.threads = 1 if source.backend == "envpool" else context.threads
+        # Idle torch threads spin, and would take the CPUs from envpool's threads and from the kernels'.
+        self.threads = 1 if source.backend == "envpool" or isinstance(model, MlpModel) else context.threads
+        self._noise_threads = context.threads
         self.updates, self.cap = 0, config.episode_cap
         self._last: Outcome | None = None
 
@@ -56,7 +57,7 @@ class Agent:
         rows = self._noise[: len(self._scales) // 2 + 1 - first]
         if self._held != (self.updates, first):
             self.phases.enter("noise")
-            fill_normal(rows, self._key + self.updates, first * self.perturbation.size)
+            fill_normal(rows, self._key + self.updates, first * self.perturbation.size, threads=self._noise_threads)
             if not self.config.bias:
                 self.perturbation.spare_biases(rows)
             self._held = (self.updates, first)
@@ -108,10 +109,10 @@ class Agent:
         self.learn(self._last)
 
     def workload(self, steps: int, updates: int) -> dict[str, tuple[float, str]]:
-        actor, module, pairs = self.actor, self.actor.model.module, self.config.population // 2
+        actor, pairs = self.actor, self.config.population // 2
         x = actor.encode(torch.zeros(1, *actor.spec.shape, device=self._noise.device))
-        state = [x.new_zeros(1, 2, module.memory)] if isinstance(module, ConvLstm) else []
-        playing = steps * actor.model.flops(x, *state)
+        state = actor.blank_state(1)
+        playing = steps * actor.model.flops(x, *([] if state is None else [state]))
         return {
             "noise": (updates * pairs * self._noise[0].nbytes, "B"),
             "act": (playing, "FLOP"),

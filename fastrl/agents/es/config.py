@@ -68,8 +68,10 @@ def defaults(spec: "Spec", classic: bool, given: dict[str, Any]) -> dict[str, An
         settings |= _CLASSIC
     if (settings | given).get("net") == "conv-lstm":
         settings |= {"hidden": (256,), "normalize": True, "rank": 0 if classic else 1}
-    if "num_envs" in given:  # one env for each member, counted with or without the unperturbed policy's
-        settings["population"] = given["num_envs"] // 2 * 2
-        if not 2 <= settings["population"] == given.get("population", settings["population"]):
-            raise UsageError("es runs one env for each member. Set population, and leave num_envs out.")
+    if "num_envs" in given:  # one env for each member, and one for the unperturbed policy
+        settings["population"] = given.get("population", max(2, (given["num_envs"] - 1) // 2 * 2))
+        if not 0 <= given["num_envs"] - settings["population"] <= 2:
+            raise UsageError(
+                f"es runs one env for each member, so {given['num_envs']} envs do not suit that population."
+            )
     return settings

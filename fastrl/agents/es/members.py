@@ -5,12 +5,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy import float32 as f32
 from numpy import ndarray
 
 from fastrl.envs.native import draw, task_kernel
 from fastrl.envs.tasks import Rules, Settings
-from fastrl.kernels import fast_kernel, inline
+from fastrl.kernels import inline, lean_kernel
 from fastrl.kernels.dense import activate, add_matvec
 
 
@@ -24,10 +25,18 @@ class Policy(NamedTuple):
     frame: ndarray  # [2, actions] centre and half-width; no columns for discrete actions
 
 
-@fast_kernel
-def workspace(policy: Policy) -> ndarray:
-    """Rows 0 and 1 take turns as a layer's input and output; row 2 is for the low-rank product."""
-    return np.zeros((3, max(policy.layers[:, :2].max(), policy.rank) + 1), f32)
+class Workspace(NamedTuple):
+    """One thread's scratch. Rows start on cache lines, because a vector load that straddles two costs double."""
+
+    h: ndarray  # [3, widest] rows 0 and 1 take turns as a layer's input and output; row 2 is for low-rank products
+    weights: ndarray  # [1, D] a member's own
+    sums: ndarray  # [1, 2, observation] a member's own, so that threads do not fight over a cache line
+
+    @classmethod
+    def of(cls, policy: Policy) -> "Workspace":
+        widest = max(policy.layers[:, :2].max(), policy.rank) // 16 * 16 + 16
+        h, weights = torch.zeros(3, widest).numpy(), torch.from_numpy(policy.params).clone().numpy()
+        return cls(h, weights, np.zeros((1, 2, policy.normalizer.shape[1])))
 
 
 @inline
@@ -65,12 +74,19 @@ def _best(h: ndarray, row: int, count: int) -> int:
     return best
 
 
-@fast_kernel
+@lean_kernel
 def act(
-    policy: Policy, noise: ndarray, scales: ndarray, sums: ndarray, members: ndarray, obs: ndarray, actions: ndarray
+    policy: Policy,
+    space: Workspace,
+    noise: ndarray,
+    scales: ndarray,
+    sums: ndarray,
+    members: ndarray,
+    obs: ndarray,
+    actions: ndarray,
 ) -> None:
     """One step: row j of `obs` and of `actions` [rows, 1 or A] belongs to `members[j]`."""
-    h, frame = workspace(policy), policy.frame
+    h, frame = space.h, policy.frame
     for row in range(len(members)):
         member = members[row]
         for i in range(obs.shape[1]):
@@ -87,14 +103,22 @@ def episode_kernel(rules: Rules) -> Callable[..., None]:
     """Plays whole episodes of a built-in env, for members `first`, `first + stride`, and so on."""
     start, advance, observe, _, grid = rules
 
-    # fmt: off
     def play(
-        policy: Policy, noise: ndarray, scales: ndarray, sums: ndarray, streams: ndarray, settings: Settings, cap: int,
-        returns: ndarray, lengths: ndarray, first: int, stride: int,
+        policy: Policy,
+        space: Workspace,
+        noise: ndarray,
+        scales: ndarray,
+        sums: ndarray,
+        streams: ndarray,
+        settings: Settings,
+        cap: int,
+        returns: ndarray,
+        lengths: ndarray,
+        first: int,
+        stride: int,
     ) -> None:
-        # fmt: on
-        h, frame, params, weights = workspace(policy), policy.frame, policy.params, policy.params.copy()
-        obs, own_sums = h[0, : policy.layers[0, 0]], np.zeros((min(1, len(sums)), *sums.shape[1:]))
+        h, weights, frame, params = space.h, space.weights, policy.frame, policy.params
+        obs, own_sums = h[0, : policy.layers[0, 0]], space.sums[: len(sums)]
         for member in range(first, len(scales), stride):
             pair, scale = member // 2, scales[member]
             if not policy.rank:  # over an episode it is cheaper to add the noise once
@@ -112,7 +136,7 @@ def episode_kernel(rules: Rules) -> Callable[..., None]:
                 state, reward, over = advance(state, action, settings)
                 total, length = total + float(f32(reward)), length + 1
             returns[member], lengths[member] = total, length
-            if len(sums):  # written once, so that threads do not fight over a cache line
+            if len(sums):
                 for i in range(sums.shape[2]):
                     sums[member, 0, i], sums[member, 1, i] = own_sums[0, 0, i], own_sums[0, 1, i]
                     own_sums[0, 0, i] = own_sums[0, 1, i] = 0

@@ -44,21 +44,32 @@ class Actor:
     def act(self, obs: Tensor) -> Tensor:
         return self.respond(self.encode(obs))
 
-    @torch.no_grad()
     def respond(self, seen: Tensor, population: Population | None = None) -> Tensor:
         """Actions for encoded observations, from this policy or from each row's member of a population."""
+        if self._state is None:
+            self._state = self.blank_state(len(seen))
+        elif len(self._state) != len(seen):
+            raise UsageError(f"The policy remembers {len(self._state)} envs but got {len(seen)}. Call reset() first.")
+        actions, self._state = self.transition(seen, self._state, population)
+        return actions
+
+    def blank_state(self, rows: int) -> Tensor | None:
+        module = self.model.module
+        return self.model.params.new_zeros(rows, 2, module.memory) if isinstance(module, ConvLstm) else None
+
+    @torch.no_grad()
+    def transition(
+        self, seen: Tensor, state: Tensor | None, population: Population | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The actions and the next recurrent state."""
         x, module = self.normalizer(seen), self.model.module
-        if isinstance(module, ConvLstm):
-            if self._state is None:
-                self._state = x.new_zeros(len(x), 2, module.memory)
-            if len(self._state) != len(x):
-                raise UsageError(f"The policy remembers {len(self._state)} envs but got {len(x)}. Call reset() first.")
-            out, self._state = module(x, self._state, population.apply if population else Dense.forward)
+        if state is not None:
+            out, state = module(x, state, population.apply if population else Dense.forward)
         elif population:
             out = module(x, population.apply) if isinstance(module, Mlp) else population.call(x)
         else:
             out = self.model(x)
-        return out.argmax(-1) if self.spec.discrete else self.frame(out)
+        return out.argmax(-1) if self.spec.discrete else self.frame(out), state
 
     def reset(self, mask: Tensor | None = None) -> None:
         if mask is None or self._state is None:

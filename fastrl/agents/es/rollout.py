@@ -9,13 +9,16 @@ import torch
 from torch import Tensor
 
 from fastrl import kernels
+from fastrl.agents.base import Context
 from fastrl.agents.es import members
 from fastrl.agents.es.policy import Actor
 from fastrl.envs.base import BatchedEnv
-from fastrl.envs.native import NativeEnv
+from fastrl.envs.native import NativeEnv, draw_tensors
+from fastrl.envs.tasks import Task
 from fastrl.nets.mlp import MlpModel
 from fastrl.nets.population import Perturbation, Population
-from fastrl.phases import Phases
+
+_STEPS_BETWEEN_LOOKS = 32  # at whether any member is still playing, which makes the host wait for a GPU
 
 
 class Outcome(NamedTuple):
@@ -27,9 +30,9 @@ class Outcome(NamedTuple):
 class Rollout:
     """Steps the env, dropping each member from the batch as its episode ends."""
 
-    def __init__(self, actor: Actor, perturbation: Perturbation, env: BatchedEnv, phases: Phases) -> None:
-        self.actor, self.perturbation, self.env, self.phases = actor, perturbation, env, phases
-        self._by_member = isinstance(actor.model, MlpModel)
+    def __init__(self, actor: Actor, perturbation: Perturbation, env: BatchedEnv, context: Context) -> None:
+        self.actor, self.perturbation, self.env, self.phases = actor, perturbation, env, context.phases
+        self.context, self._by_member = context, isinstance(actor.model, MlpModel)
 
     def begin(self) -> None:
         """Starts a generation. The two members of a pair meet the same episode."""
@@ -80,7 +83,14 @@ class Rollout:
 
     def _kernel_step(self, population: Population) -> tuple[Callable[[Tensor], Tensor], Tensor]:
         spec, sums = self.env.spec, self._sums(len(population.scales))
-        fixed = (self._policy(), population.noise.numpy(), population.scales.numpy(), sums.flatten(2).numpy())
+        policy = self._policy()
+        fixed = (
+            policy,
+            members.Workspace.of(policy),
+            population.noise.numpy(),
+            population.scales.numpy(),
+            sums.flatten(2).numpy(),
+        )
 
         def act(seen: Tensor) -> Tensor:
             obs = seen.numpy()
@@ -110,16 +120,82 @@ class KernelRollout(Rollout):
 
     def play(self, first: int, noise: Tensor, scales: Tensor, cap: int) -> Outcome:
         self.phases.enter("episodes")
-        task, sums, threads = self.env.task, self._sums(len(scales)), torch.get_num_threads()
+        task, sums, threads = self.env.task, self._sums(len(scales)), self.context.threads
         returns, lengths = np.empty(len(scales)), np.empty(len(scales), np.int64)
-        policy = (self._policy(), noise.numpy(), scales.numpy(), sums.flatten(2).numpy())
+        policy, population = self._policy(), (noise.numpy(), scales.numpy(), sums.flatten(2).numpy())
         episodes = (self._streams[first:], task.settings, min(cap, task.time_limit), returns, lengths)
-        play = members.episode_kernel(task.rules)
-        kernels.parallel(lambda thread: play(*policy, *episodes, thread, threads), threads)
+        play, spaces = members.episode_kernel(task.rules), [members.Workspace.of(policy) for _ in range(threads)]
+        kernels.parallel(lambda thread: play(policy, spaces[thread], *population, *episodes, thread, threads), threads)
         self.env.steps += int(lengths.sum())
         return Outcome(torch.from_numpy(returns), torch.from_numpy(lengths), sums.sum(0))
 
 
-def make_rollout(actor: Actor, perturbation: Perturbation, env: BatchedEnv, phases: Phases) -> Rollout:
-    fused = isinstance(env, NativeEnv) and isinstance(actor.model, MlpModel)
-    return (KernelRollout if fused else Rollout)(actor, perturbation, env, phases)
+class MaskedRollout(Rollout):
+    """For a built-in env on a GPU: every member stays in the batch, so a step has static shapes and no read-back."""
+
+    env: NativeEnv
+
+    def __init__(self, actor: Actor, perturbation: Perturbation, env: BatchedEnv, context: Context) -> None:
+        super().__init__(actor, perturbation, env, context)
+        self._chunks: dict[int, tuple[_Episodes, Callable[[], None]]] = {}
+
+    def begin(self) -> None:
+        self._streams = self.env.next_streams(paired=True)
+
+    def episodes(self, first: int, noise: Tensor, scales: Tensor) -> tuple["_Episodes", Callable[[], None]]:
+        """A chunk keeps its buffers and its graph, so `noise` must be the same memory in every generation."""
+        if first not in self._chunks:
+            episodes = _Episodes(self.actor, self.env.task, Population(self.perturbation, noise, scales))
+            self._chunks[first] = episodes, self.context.graphs(episodes.step)
+        return self._chunks[first]
+
+    def play(self, first: int, noise: Tensor, scales: Tensor, cap: int) -> Outcome:
+        self.phases.enter("episodes")
+        episodes, step = self.episodes(first, noise, scales)
+        episodes.start(self._streams[first : first + len(scales)])
+        for count in range(1, min(cap, self.env.task.time_limit) + 1):
+            step()
+            if count % _STEPS_BETWEEN_LOOKS == 0 and not episodes.alive.any():
+                break
+        self.env.steps += int(episodes.outcome.lengths.sum())
+        return Outcome(*(part.clone() for part in episodes.outcome))
+
+
+class _Episodes:
+    def __init__(self, actor: Actor, task: Task, population: Population) -> None:
+        self.actor, self.task, self.population = actor, task, population
+        mean, count = actor.normalizer.mean, len(population.members)
+        self.outcome = Outcome(
+            mean.new_zeros(count), torch.zeros_like(population.members), mean.new_zeros(2, *mean.shape)
+        )
+        self.alive, self.state = mean.new_zeros(count, dtype=torch.bool), mean.new_zeros(count, task.rules.state_size)
+        self.obs, self.memory = mean.new_zeros(count, *actor.spec.shape, dtype=torch.float32), actor.blank_state(count)
+
+    def start(self, streams: Tensor) -> None:
+        self.state.copy_(torch.stack(self.task.rules.start(streams, self.task.settings), 1))
+        self.alive.fill_(True)
+        for tensor in (*self.outcome, *([] if self.memory is None else [self.memory])):
+            tensor.zero_()
+
+    def step(self) -> None:
+        actor, task, (returns, lengths, sums) = self.actor, self.task, self.outcome
+        seen = actor.encode(draw_tensors(self.obs, task, self.state))
+        if actor.config.normalize:
+            sums.add_(actor.normalizer.sums(seen, self.alive))
+        actions, memory = actor.transition(seen, self.memory, self.population)
+        if self.memory is not None and memory is not None:
+            self.memory.copy_(memory)
+        state, reward, over = task.rules.advance(self.state.unbind(1), actions.view(-1).double(), task.settings)
+        returns.add_(reward.float() * self.alive)
+        lengths.add_(self.alive)
+        self.alive.logical_and_(~over)
+        self.state.copy_(torch.where(self.alive[:, None], torch.stack(state, 1), self.state))
+
+
+def make_rollout(actor: Actor, perturbation: Perturbation, env: BatchedEnv, context: Context) -> Rollout:
+    kind = Rollout
+    if isinstance(env, NativeEnv) and not kernels.serve(env.device):
+        kind = MaskedRollout
+    elif isinstance(env, NativeEnv) and isinstance(actor.model, MlpModel):
+        kind = KernelRollout
+    return kind(actor, perturbation, env, context)

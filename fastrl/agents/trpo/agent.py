@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastrl import kernels
-from fastrl.agents.base import Context, generator_state, load_generator_state
+from fastrl.agents.base import Context
 from fastrl.agents.trpo import maths, update
 from fastrl.agents.trpo.config import TrpoConfig
 from fastrl.agents.trpo.policy import Actor, Critic
@@ -25,13 +25,14 @@ class Rollout:
         shape = (steps, len(obs))
         self.obs = obs.new_zeros(steps + 1, *obs.shape)
         self.final_obs = torch.zeros_like(self.obs[1:])
-        self.noise = obs.new_zeros(*shape, actions, dtype=torch.float32)
-        self.action = obs.new_zeros(shape, dtype=torch.int64) if discrete else torch.zeros_like(self.noise)  # unclipped
+        self.action = obs.new_zeros(
+            shape if discrete else (*shape, actions), dtype=torch.int64 if discrete else torch.float32
+        )
         self.reward = obs.new_zeros(shape, dtype=torch.float32)
         self.terminated, self.done = (obs.new_zeros(shape, dtype=torch.bool) for _ in range(2))
         self.valid: Tensor | None = None  # only envs that spend steps on resetting have invalid rows
-        written = (self.obs[1:], self.reward, self.terminated, self.done, self.final_obs)  # in the order of a Step
-        self.rows = [(self.obs[t], self.noise[t], self.action[t], [x[t] for x in written]) for t in range(steps)]
+        written = (self.action, self.obs[1:], self.reward, self.terminated, self.done, self.final_obs)  # as in a Step
+        self.rows = [(self.obs[t], [x[t] for x in written]) for t in range(steps)]
         self.obs[-1] = obs
 
 
@@ -46,13 +47,14 @@ class Agent:
             length * (context.num_envs * each + 5000), device, "A batch", "Lower --batch-steps or --num-envs."
         )
         self.actor = Actor(config, spec, device, context.seed)
-        self.critic = Critic(config, self.actor.shape, device, context.seed) if config.critic else None
+        self.critic = Critic(config, self.actor.shape, context) if config.critic else None
         self.env = context.make_env(context.num_envs, time_limit=config.episode_cap)
         self.rollout = Rollout(length, self.env.reset(), spec.action_size, spec.discrete)
         # Small networks gain more from training side by side than from sharing out each product.
         self._side_by_side = config.critic and isinstance(self.actor.model, MlpModel) and context.threads > 1
         self.threads, self.updates = context.threads // (1 + self._side_by_side), 0
-        self._generator = context.generator("explore")
+        self._stream, self._sample = context.stream("explore"), context.graphs(self.actor.sample)
+        self._natural_step = context.graphs(lambda *batch: update.natural_step(self.actor, config, *batch))
         self._report: dict[str, Any] = {}
 
     def iterate(self) -> None:
@@ -71,39 +73,36 @@ class Agent:
         phases.enter("act")
         # Without a critic only whole episodes count, and none may have begun under an older policy.
         rollout.obs[0] = rollout.obs[-1] if self.critic else self.env.reset()
-        actor.family.noise(rollout.noise, actor.log_std, self._generator)
-        for t, (obs, noise, action, row) in enumerate(rollout.rows):
+        noises = actor.family.noise(self._stream, actor.log_std, *rollout.done.shape, self.env.spec.action_size)
+        for t, ((obs, row), noise) in enumerate(zip(rollout.rows, noises, strict=True)):
             phases.enter("act")
-            sent = actor.frame(actor.family.pick(actor.model(actor.encode(obs)), noise, out=action))
+            action, sent = self._sample(obs, noise)
             phases.enter("env")
             step = self.env.step(sent)
             phases.enter("store")
-            torch._foreach_copy_(row, step[:5])
+            torch._foreach_copy_(row, (action, *step[:5]))
             if step.valid is not None:
                 rollout.valid = torch.ones_like(rollout.done) if rollout.valid is None else rollout.valid
                 rollout.valid[t] = step.valid
 
     def learn(self) -> None:
-        config, actor, rollout = self.config, self.actor, self.rollout
+        actor, rollout = self.actor, self.rollout
         self.phases.enter("advantages")
         seen = rollout.obs[1:].flatten(0, 1)
         if not self.updates:  # the untrained policy all but ignores its inputs, so their units may change under it
             actor.encode.update(seen)
         x, action, advantage, value = self.samples()
-        chosen = torch.randperm(len(x), generator=self._generator, device=x.device)
-        fisher_x = x[chosen[: math.ceil(config.fisher_fraction * len(x))]]
         self._report = {
             "explained_variance": maths.explained_variance(value, value + advantage) if self.critic else math.nan
         }
 
         def improve_policy() -> None:
-            report = update.improve(actor, config, x, action, maths.standardize(advantage), fisher_x, self.phases)
-            self._report |= report._asdict()
+            self._report |= self.improve(x, action, maths.standardize(advantage))._asdict()
             self.phases.enter("critic")
 
         def fit_critic() -> None:
             if self.critic:
-                self.critic.fit(x, value + advantage, value, self._generator)
+                self.critic.fit(x, value + advantage, value)
 
         if self._side_by_side:
             kernels.parallel(lambda part: (improve_policy, fit_critic)[part](), 2)
@@ -114,6 +113,13 @@ class Agent:
         if self.updates:
             actor.encode.update(seen)
         self.updates += 1
+
+    def improve(self, x: Tensor, action: Tensor, advantage: Tensor) -> update.Report:
+        self.phases.enter("natural gradient")
+        fisher_x = x[self._stream.permutation(len(x))[: math.ceil(self.config.fisher_fraction * len(x))]]
+        old, step = self._natural_step(x, action, advantage, fisher_x)
+        self.phases.enter("line search")
+        return update.line_search(self.actor, self.config, x, action, advantage, old, step)
 
     def samples(self) -> tuple[Tensor, ...]:
         """Inputs, actions, advantages and values of the steps to learn from, flat."""
@@ -160,10 +166,10 @@ class Agent:
         return self.env.episodes.metrics() | {name: float(value) for name, value in self._report.items()}
 
     def _parts(self) -> dict[str, Any]:
-        return {"actor": self.actor} | ({"critic": self.critic} if self.critic else {})
+        return {"actor": self.actor, "stream": self._stream} | ({"critic": self.critic} if self.critic else {})
 
     def state_dict(self) -> dict[str, Any]:
-        state = {"env": self.env.state_dict(), "generator": generator_state(self._generator), "updates": self.updates}
+        state = {"env": self.env.state_dict(), "updates": self.updates}
         return state | {name: part.state_dict() for name, part in self._parts().items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -171,5 +177,4 @@ class Agent:
             part.load_state_dict(state[name])
         obs = self.env.load_state_dict(state["env"])
         self.rollout.obs[-1] = self.env.reset() if obs is None else obs
-        load_generator_state(self._generator, state["generator"], self.env.steps)
         self.updates = state["updates"]

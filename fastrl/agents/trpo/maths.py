@@ -54,11 +54,11 @@ def explained_variance(prediction: Tensor, target: Tensor) -> Tensor:
 
 
 def conjugate_gradient(product: Callable[[Tensor], Tensor], b: Tensor, iterations: int, tolerance: float) -> Tensor:
-    """Solves product(x) = b. Once the squared residual is within `tolerance` x stops moving, with no read-back."""
+    """Solves product(x) = b. Once the squared residual is within `tolerance` x stops moving; a GPU never reads back."""
     x, residual, direction = torch.zeros_like(b), b.clone(), b.clone()
     size = residual @ residual
     for _ in range(iterations):
-        if b.is_cpu and size <= tolerance:
+        if kernels.serve(b.device) and size <= tolerance:
             break
         image = product(direction)
         curvature = direction @ image

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastrl.agents.base import ActionFrame, Memoryless
+from fastrl.agents.base import ActionFrame, Context, Memoryless
 from fastrl.agents.trpo.config import TrpoConfig
 from fastrl.envs.spec import Spec
 from fastrl.nets import torsos
@@ -46,6 +46,11 @@ class Actor(Memoryless):
     def distribution(self, outputs: Tensor) -> Any:
         return self.family(outputs, self.log_std)
 
+    def sample(self, obs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """The actions to learn from, and the same as the env is given them before clipping."""
+        action = self.family.pick(self.model(self.encode(obs)), noise)
+        return action, self.frame(action)
+
     def act(self, obs: Tensor) -> Tensor:
         outputs = self.model(self.encode(obs))
         return outputs.argmax(-1) if self.discrete else self.frame(outputs)
@@ -61,21 +66,26 @@ class Actor(Memoryless):
 class Critic:
     """Predicts returns in units of their own spread, so that one learning rate suits rewards of any size."""
 
-    def __init__(self, config: TrpoConfig, shape: tuple[int, ...], device: torch.device, seed: int) -> None:
-        with seeded(derive(seed, "critic")):
+    def __init__(self, config: TrpoConfig, shape: tuple[int, ...], context: Context) -> None:
+        device = context.device
+        with seeded(derive(context.seed, "critic")):
             self.config, self.model = config, make_model(_network(config, shape, 1, last_gain=0.0), device)
         self.optimizer = Optimizer("adam", self.model.params, self.model.grad, config.critic_lr)
         self._units = torch.tensor([0.0, 1.0], device=device)  # the mean and the spread
+        self._stream, self._epoch = context.stream("shuffle"), context.graphs(self._shuffled_pass)
 
     def __call__(self, x: Tensor) -> Tensor:
         return torch.addcmul(self._units[0], self.model(x)[:, 0], self._units[1])
 
-    def fit(self, x: Tensor, returns: Tensor, predicted: Tensor, generator: torch.Generator) -> None:
+    def fit(self, x: Tensor, returns: Tensor, predicted: Tensor) -> None:
         self._change_units(returns, (returns - predicted).mean())
         targets = ((returns - self._units[0]) / self._units[1])[:, None]
         for _ in range(self.config.critic_epochs):
-            order = torch.randperm(len(x), generator=generator, device=x.device)
-            self.model.regress(x[order], targets[order], self.config.critic_batch, self.optimizer)
+            self._epoch(x, targets)
+
+    def _shuffled_pass(self, x: Tensor, targets: Tensor) -> None:
+        order = self._stream.permutation(len(x))
+        self.model.regress(x[order], targets[order], self.config.critic_batch, self.optimizer)
 
     def _change_units(self, returns: Tensor, mean_error: Tensor) -> None:
         """Moves to this batch's units, and rescales the last layer so that predictions only lose their mean error."""
@@ -88,9 +98,12 @@ class Critic:
         self._units.copy_(torch.stack([mean, spread]))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict(), "units": self._units}
+        return {name: part.state_dict() for name, part in self._parts().items()} | {"units": self._units}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.model.load_state_dict(state["model"])
-        self.optimizer.load_state_dict(state["optimizer"])
+        for name, part in self._parts().items():
+            part.load_state_dict(state[name])
         self._units.copy_(state["units"])
+
+    def _parts(self) -> dict[str, Any]:
+        return {"model": self.model, "optimizer": self.optimizer, "stream": self._stream}

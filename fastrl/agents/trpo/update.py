@@ -9,7 +9,6 @@ from torch import Tensor
 from fastrl.agents.trpo import maths
 from fastrl.agents.trpo.config import TrpoConfig
 from fastrl.agents.trpo.policy import Actor
-from fastrl.phases import Phases
 
 
 class Report(NamedTuple):
@@ -50,13 +49,10 @@ def natural_step(
     return old, torch.where(step.isfinite().all(), step, 0)
 
 
-def improve(
-    actor: Actor, config: TrpoConfig, x: Tensor, action: Tensor, advantage: Tensor, fisher_x: Tensor, phases: Phases
+def line_search(
+    actor: Actor, config: TrpoConfig, x: Tensor, action: Tensor, advantage: Tensor, old: Any, step: Tensor
 ) -> Report:
     """Takes the longest tried step that keeps within delta and raises the surrogate, or leaves the policy as it was."""
-    phases.enter("natural gradient")
-    old, step = natural_step(actor, config, x, action, advantage, fisher_x)
-    phases.enter("line search")
     params, old_log_prob, entropy = actor.model.params, old.log_prob(action), float(old.entropy())
     start = params.clone()
     tries = config.line_search_tries if step.any() else 0

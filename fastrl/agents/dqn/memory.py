@@ -1,0 +1,146 @@
+"""The Q-learning agent's replay: where it lives, and how the host's sampler keeps up with it.
+
+On a GPU the storage is on the device if it fits, and uniform draws then never leave it. The sum tree and the rank heap
+stay on the host. They hear of new transitions and of new priorities once an iteration, before its first draw.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastrl import kernels
+from fastrl.agents.dqn.config import QConfig
+from fastrl.envs.base import Step
+from fastrl.envs.spec import Spec
+from fastrl.machine import CPU, free_memory, require_memory
+from fastrl.replay import ProportionalSampler, RankSampler, UniformSampler
+from fastrl.replay.sampler import Sampler
+from fastrl.replay.storage import Batch, Change, Layout, Storage
+from fastrl.seeding import Stream, derive
+from fastrl.transfer import Mailbox, download, upload
+
+_SAMPLER_BYTES = 20  # for each slot, at most
+
+
+def fits_on(device: torch.device, size: int) -> bool:
+    """Whether a replay leaves the networks a fifth of the device's memory."""
+    return device.type == "cpu" or size < 0.8 * free_memory(device)
+
+
+class Memory:
+    def __init__(self, config: QConfig, spec: Spec, num_envs: int, device: torch.device, seed: int) -> None:
+        self.config, self.device = config, device
+        layout = Layout.of(spec, num_envs, config.capacity, config.n_step)
+        each = Storage.bytes_per_slot(spec, config.heads)
+        self.resident = fits_on(device, layout.slots * each)  # whether the storage is where the networks are
+        home, prior = device if self.resident else CPU, 4 * config.heads * spec.action_size * bool(config.prior_scale)
+        size = layout.slots * (each + prior + _SAMPLER_BYTES)
+        require_memory(size, home, f"A replay of {config.capacity:,} steps", "Lower --capacity.")
+        require_memory(config.batch_size * each * 16 * spec.stack, device, "One batch", "Lower --batch-size.")
+
+        self.storage = Storage(spec, layout, config.heads, config.gamma, home)
+        self.head = self.storage.head.to(device)  # the slots of the observations that the envs are at
+        self.batch = self.storage.empty_batch(config.batch_size, device)
+        self.weight = torch.ones(config.batch_size, device=device)
+        self._staged = self.batch if self.resident else self.storage.empty_batch(config.batch_size)
+
+        self.mailbox = Mailbox(deferred=not kernels.serve(device))
+        self._stream = Stream(derive(seed, "draws"), device)
+        on_device = config.replay == "uniform" and self.resident and not kernels.serve(device)
+        self.sampler = None if on_device else _sampler(config, layout.slots, derive(seed, "replay"))
+
+    def start(self, obs: Tensor) -> Change:
+        return self._bring(self.storage.start(obs.to(self.storage.device)))
+
+    def add(self, action: Tensor, mask: Tensor, step: Step) -> Change:
+        """`step` is on the storage's side."""
+        if self.resident:
+            return self.storage.add(action, mask, step)
+        return self._bring(self.storage.add(action.cpu(), mask.cpu(), step))
+
+    def _bring(self, change: Change) -> Change:
+        if self.resident:
+            return change
+        self.head.copy_(upload(self.storage.head, self.device))
+        return Change(*(upload(part, self.device) for part in change))
+
+    def read(self, slots: Tensor) -> Batch:
+        batch = self.storage.empty_batch(len(slots))
+        batch.slot.copy_(slots)
+        self.storage.gather(batch)
+        return batch if self.resident else Batch(*(upload(part, self.device) for part in batch))
+
+    def register(self, change: Change, errors: Tensor | None) -> None:
+        """Tells the sampler. `errors` go with the slots that entered; without them those take the largest priority."""
+        if self.sampler is not None:
+            self.mailbox.post(self._register, change.evicted, change.entered, *([] if errors is None else [errors]))
+
+    def _register(self, evicted: np.ndarray, entered: np.ndarray, errors: np.ndarray | None = None) -> None:
+        assert self.sampler is not None
+        self.sampler.remove(evicted[evicted >= 0])
+        if errors is None:
+            self.sampler.insert(entered[entered >= 0])
+        else:
+            self._prioritize(entered[entered >= 0], errors[entered >= 0])
+
+    def choose(self, beta: float) -> None:
+        """The host's part of a draw."""
+        if self.sampler is None:
+            return
+        slots, weights = self.sampler.sample(self.config.batch_size, beta)
+        if self.config.replay != "uniform":
+            self.weight.copy_(upload(weights, self.device))
+        self._staged.slot.copy_(upload(slots, self.storage.device))
+        if not self.resident:
+            for part, staged in zip(self.batch, self.storage.gather(self._staged), strict=True):
+                part.copy_(upload(staged, self.device))
+
+    def gather(self) -> Batch:
+        """The device's part."""
+        if self.sampler is None:
+            size, filled = self.config.batch_size, self.storage.drawable.cumsum(0)
+            strata = (torch.arange(size, device=self.device) + self._stream.uniform(size).double()) / size
+            self.batch.slot.copy_(torch.searchsorted(filled, (strata * filled[-1]).long(), right=True))
+        return self.storage.gather(self.batch) if self.resident else self.batch
+
+    def prioritize(self, errors: Tensor) -> None:
+        """Gives the batch's transitions their new priorities."""
+        self.mailbox.post(self._prioritize, self.batch.slot, errors)
+
+    def _prioritize(self, slots: np.ndarray, errors: np.ndarray) -> None:
+        assert self.sampler is not None
+        clip = self.config.priority_clip
+        try:
+            self.sampler.update(slots, np.minimum(errors, clip) if clip else errors)
+        except ValueError as error:
+            raise FloatingPointError from error
+
+    def drawable(self) -> Tensor:
+        """The slots that can be drawn, on the storage's side. Reads back."""
+        return self.storage.drawable.nonzero()[:, 0]
+
+    def observations(self, slots: Tensor) -> Tensor:
+        return self.storage.observations(slots.to(self.storage.device)).to(self.device)
+
+    def state_dict(self) -> dict[str, Any]:
+        self.mailbox.deliver()
+        sampler = None if self.sampler is None else self.sampler.state_dict()
+        return {"storage": self.storage.state_dict(), "sampler": sampler, "stream": self._stream.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.mailbox.deliver()
+        self.storage.load_state_dict(state["storage"])
+        self.head.copy_(self.storage.head)
+        self._stream.load_state_dict(state["stream"])
+        if self.sampler is not None and state["sampler"]:
+            self.sampler.load_state_dict(state["sampler"])
+        elif self.sampler is not None:  # saved on a device that drew by itself
+            self.sampler.insert(download(self.drawable()))
+
+
+def _sampler(config: QConfig, slots: int, seed: int) -> Sampler:
+    if config.replay == "rank":
+        return RankSampler(slots, config.alpha, seed, auto_sort=not config.sort_every)
+    return UniformSampler(slots, seed) if config.replay == "uniform" else ProportionalSampler(slots, config.alpha, seed)

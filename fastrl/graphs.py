@@ -1,0 +1,82 @@
+"""CUDA graphs and torch.compile for the functions that run again and again on a GPU.
+
+Such a function takes tensors or None, and has static shapes and no read-back. Everything else that it reads must be a
+tensor that is only ever changed in place: a replay repeats the kernels, not the Python. What it returns is valid until
+its next call.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Function = Callable[..., Any]
+
+_WARM_UP_CALLS = 3  # real work, during which the libraries choose their kernels and allocate their workspaces
+
+
+class Graphs:
+    """Wraps functions. With both options off, as on the CPU, it hands them back as they are."""
+
+    def __init__(self, capture: bool = False, compile: bool = False) -> None:
+        self.capture, self.compile = capture, compile
+
+    def __call__(self, function: Function) -> Function:
+        function = compiled(function) if self.compile else function
+        return _Captured(function, self) if self.capture else function
+
+    @functools.cached_property
+    def _stream(self) -> torch.cuda.Stream:
+        """One for warm-up and capture alike, because autograd remembers where each of its nodes first ran."""
+        return torch.cuda.Stream()
+
+    def run(self, call: Callable[[], Any]) -> Any:
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            outputs = call()
+        torch.cuda.current_stream().wait_stream(self._stream)
+        return outputs
+
+    def record(self, call: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
+        """Captures a call and runs it once. Returns its outputs, and a function that runs it again."""
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=self._stream):
+            outputs = call()
+        graph.replay()
+        return outputs, graph.replay
+
+
+def compiled(function: Function, **options: Any) -> Function:
+    """torch.compile, through gradients too where this torch can trace them."""
+    traced = torch.compile(function, dynamic=False, **options)
+    if not hasattr(torch._dynamo.config, "trace_autograd_ops"):
+        return traced
+    return torch._dynamo.config.patch(trace_autograd_ops=True)(traced)
+
+
+class _Captured:
+    """Captures at the shapes that it has seen several times running. Calls with any other shapes run eagerly."""
+
+    def __init__(self, function: Function, graphs: Graphs) -> None:
+        self._function, self._graphs = function, graphs
+        self._shapes: list[torch.Size | None] = []
+        self._calls = 0
+        self._replay: Callable[[], None] | None = None
+
+    def __call__(self, *args: Tensor | None) -> Any:
+        shapes = [None if arg is None else arg.shape for arg in args]
+        if self._replay is None:
+            self._shapes, self._calls = shapes, self._calls + 1 if shapes == self._shapes else 1
+        if shapes != self._shapes or self._calls <= _WARM_UP_CALLS:
+            return self._graphs.run(lambda: self._function(*args))
+        if self._replay is None:
+            self._inputs = [None if arg is None else arg.clone() for arg in args]
+            self._outputs, self._replay = self._graphs.record(lambda: self._function(*self._inputs))
+            return self._outputs
+        for static, arg in zip(self._inputs, args, strict=True):
+            if static is not None and arg is not None:
+                static.copy_(arg)
+        self._replay()
+        return self._outputs
