@@ -8,7 +8,7 @@ demo: $(VENV)/.dev
 	$(BIN)/fastrl train bootdqn --env Fruit-v0 --target-return 0.95
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -q
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses 2 -p no:benchmark
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

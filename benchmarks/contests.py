@@ -167,6 +167,8 @@ TABLES = {
         Contest("fruit-env", "Fruit alone, 4,096 envs", "steps/s", ours("case_rate", name="env/fruit"), None, 1e7),
         *(Contest("memory", f"Replay of 1,000,000 Atari steps, {count} env(s)", "GB",
                   ours("replay_gigabytes", num_envs=count), None, 7.3) for count in (1, 64)),
+        Contest("checkpoint", "Saving that replay, time", "s", ours("checkpoint_cost", figure="seconds")),
+        Contest("checkpoint", "Saving that replay, extra memory", "MB", ours("checkpoint_cost", figure="MB")),
         Contest("timers", "Phase timers, on", "%", ours("timer_overhead", on=True), None, 2),
         Contest("timers", "Phase timers, off", "%", ours("timer_overhead", on=False)),
         Contest("startup", "`fastrl --help`", "s", ours("help_seconds"), None, 0.5),

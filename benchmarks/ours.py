@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from fastrl.perf.profile import Timer
 from fastrl.phases import Phases
 from fastrl.replay import RankSampler
 from fastrl.replay.storage import Layout, Storage
+from fastrl.runs import archive
 from fastrl.runs.config import resolve
 from fastrl.runs.start import build
 
@@ -132,6 +134,19 @@ def replay_gigabytes(num_envs):
     return [(measure.peak_memory() - before) / 1e9]
 
 
+def checkpoint_cost(figure):
+    """Of saving 1,000,000 Atari steps: the "seconds" to reach the disk, or the growth of resident memory in "MB"."""
+    spec = find("Pong-v5").spec
+    storage = Storage(spec, Layout.of(spec, 64, 1_000_000, n_step=3), 1, 0.99, torch.device("cpu"))
+    storage.frame.fill_(1)
+    storage.cursor.fill_(storage.layout.rows)
+    with tempfile.TemporaryDirectory() as folder:
+        measure.reset_peak_memory()
+        before, start = measure.peak_memory(), time.perf_counter()
+        archive.save(Path(folder, "checkpoint.safetensors"), "checkpoint", storage.state_dict())
+        return [{"seconds": time.perf_counter() - start, "MB": (measure.peak_memory() - before) / 1e6}[figure]]
+
+
 def population_megabytes(population):
     """Growth of resident memory over three generations."""
 
@@ -191,7 +206,7 @@ def help_seconds():
 
 _FIRST_UPDATE = """
 import os, sys
-from fastrl.runs import curve, loop
+from fastrl.runs import loop
 from fastrl.runs.config import resolve
 from fastrl.runs.start import build
 with build(resolve(sys.argv[1], {"env": sys.argv[2]})) as (_, agent):

@@ -6,6 +6,7 @@ its next call.
 """
 
 import functools
+import gc
 from collections.abc import Callable
 from typing import Any
 
@@ -41,9 +42,14 @@ class Graphs:
 
     def record(self, call: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
         """Captures a call and runs it once. Returns its outputs, and a function that runs it again."""
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=self._stream):
-            outputs = call()
+        graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+        gc.disable()  # collecting an earlier run's graph would break this capture
+        try:
+            with torch.cuda.graph(graph, stream=self._stream):
+                outputs = call()
+        finally:
+            if collecting:
+                gc.enable()
         graph.replay()
         return outputs, graph.replay
 

@@ -26,7 +26,8 @@ def usable_cpus() -> int:
 
 def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
     return min([psutil.virtual_memory().available, *_cgroup("memory.max")])
 
 

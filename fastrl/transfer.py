@@ -52,3 +52,6 @@ class Mailbox:
         while self._letters:
             handler, letter = self._letters.popleft()
             handler(*letter.wait())
+
+    def __bool__(self) -> bool:
+        return bool(self._letters)

@@ -47,6 +47,8 @@ def test_envs_lists_every_backend(capsys):
         ("train dqn --env CartPole-v1 --config missing.toml", "Cannot read missing.toml"),
         ("train dqn --env Pong-v5 --capacity 1e9", "needs 7,090.0 GB"),
         ("train dqn --env Fruit-v0 --batchsize 3", "--batchsize"),
+        ("train dqn --env CartPole-v1 --hidden 1e6 1e6", "smaller network"),
+        ("train dqn --env ALE/Pnog-v5", "Pong-v5"),
         ("eval nowhere", "no policy"),
     ],
 )

@@ -4,6 +4,8 @@ import dataclasses
 import functools
 import importlib
 import math
+import os
+import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -33,6 +35,7 @@ class EnvSource:
     kwargs: dict[str, Any]
     factory: Callable[[], Any] | None = None  # for the Gymnasium backend
     fixed_size: int | None = None  # the size of a user's own vector env
+    note: str = ""  # for the user, on how the backend was chosen
 
     def make(
         self,
@@ -66,9 +69,12 @@ class EnvSource:
             return GymnasiumEnv(self.spec, self.factory(), seed, device)
         factory = functools.partial(_limited, self.factory, time_limit) if time_limit else self.factory
         vectorize = AsyncVectorEnv if subprocesses else SyncVectorEnv
-        return GymnasiumEnv(
-            self.spec, vectorize([factory] * num_envs, autoreset_mode=AutoresetMode.SAME_STEP), seed, device
-        )
+        factory = functools.partial(_in_worker, factory, os.getpid()) if subprocesses else factory
+        try:
+            envs = vectorize([factory] * num_envs, autoreset_mode=AutoresetMode.SAME_STEP)
+        except OSError as error:
+            raise UsageError(f"Cannot build {num_envs:,} envs of {self.spec.name}: {error}") from error
+        return GymnasiumEnv(self.spec, envs, seed, device)
 
 
 def find(env: str | Callable[..., Any], backend: str = "auto", kwargs: dict[str, Any] | None = None) -> EnvSource:
@@ -77,7 +83,7 @@ def find(env: str | Callable[..., Any], backend: str = "auto", kwargs: dict[str,
     if callable(env):
         if backend not in ("auto", "gymnasium"):
             raise UsageError(f"An env made by a function runs on the gymnasium backend, not on {backend}.")
-        return _probe(getattr(env, "__name__", "env"), functools.partial(env, **kwargs), kwargs)
+        return _probe(getattr(env, "__name__", "env"), functools.partial(env, **kwargs), kwargs, twice=True)
     short = env.removeprefix("fastrl/")
     if backend in ("auto", "native") and short in TASKS:
         task = make_task(short, **kwargs)
@@ -86,11 +92,21 @@ def find(env: str | Callable[..., Any], backend: str = "auto", kwargs: dict[str,
         raise UsageError(f"{env} is not built in; the built-in envs are {', '.join(TASKS)}.")
     if backend != "gymnasium" and ":" not in env and pool.translate(env)[0] in pool.known_ids():
         return EnvSource(pool.describe(env, kwargs), "envpool", kwargs)
+    if backend == "auto" and pool.translate(env)[1] and pool.library():
+        raise UsageError(f"Unknown Atari game {env!r}.{suggest(pool.translate(env)[0], pool.known_ids())}")
     if backend == "envpool":
         if not pool.library():
             raise UsageError("envpool is not installed. Install it, or use --backend gymnasium.")
         raise UsageError(f"envpool has no env {env!r}.{suggest(env, pool.known_ids())}")
-    return _probe(env, functools.partial(gymnasium.make, _gymnasium_id(env), **kwargs), kwargs)
+    task, implied = pool.translate(env)
+    if implied:
+        source = _probe(env, functools.partial(_atari, f"ale_py:ALE/{task}", implied | kwargs), kwargs)
+        source = dataclasses.replace(source, spec=dataclasses.replace(source.spec, stack=4))
+    else:
+        source = _probe(env, functools.partial(gymnasium.make, _gymnasium_id(env), **kwargs), kwargs)
+    if backend == "auto" and ":" not in env and not pool.library():
+        return dataclasses.replace(source, note="envpool is not installed, so Gymnasium serves, which is slower.")
+    return source
 
 
 def catalogue() -> dict[str, list[str]]:
@@ -116,15 +132,20 @@ def _gymnasium_id(env: str) -> str:
     raise UsageError(f"Unknown env {env!r}.{suggest(name, known)}{missing} `fastrl envs` lists the ids.")
 
 
-def _probe(name: str, factory: Callable[[], Any], kwargs: dict[str, Any]) -> EnvSource:
-    """Builds one env to learn its spaces."""
+def _probe(name: str, factory: Callable[[], Any], kwargs: dict[str, Any], twice: bool = False) -> EnvSource:
+    """Builds an env to learn its spaces; `twice`, to see that each call makes a new one."""
     try:
         env = factory()
+        second = factory() if twice else None
     except Exception as error:
         raise UsageError(f"Cannot build {name}: {type(error).__name__}: {error}") from error
     if not isinstance(env, VectorEnv | gymnasium.Env):
         raise UsageError(f"{name} must return a Gymnasium env or vector env, not {type(env).__name__}.")
     try:
+        if second is not None:
+            if second.unwrapped is env.unwrapped:
+                raise UsageError(f"{name} returns the same env every time. It must build a new one at each call.")
+            second.close()
         if isinstance(env, VectorEnv):
             spec = Spec.of(name, env.single_observation_space, env.single_action_space)
             return EnvSource(spec, "gymnasium", kwargs, factory, env.num_envs)
@@ -133,5 +154,19 @@ def _probe(name: str, factory: Callable[[], Any], kwargs: dict[str, Any]) -> Env
         env.close()
 
 
+def _atari(name: str, kwargs: dict[str, Any]) -> gymnasium.Env:
+    """With envpool's preprocessing. It needs ale-py and OpenCV."""
+    frames = gymnasium.wrappers.AtariPreprocessing(gymnasium.make(name, **kwargs | {"frameskip": 1}))
+    return gymnasium.wrappers.FrameStackObservation(frames, 4)
+
+
 def _limited(factory: Callable[[], gymnasium.Env], steps: int) -> gymnasium.Env:
     return gymnasium.wrappers.TimeLimit(factory(), steps)
+
+
+def _in_worker(factory: Callable[[], gymnasium.Env], parent: int) -> gymnasium.Env:
+    """Terminals and schedulers signal the workers too, but they must live until the run has saved."""
+    if os.getpid() != parent:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_IGN)
+    return factory()

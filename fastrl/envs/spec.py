@@ -61,6 +61,8 @@ class Spec:
         if self.observations["type"] != "box":
             return _flatten(self.observations, raw)
         batch = _box(self.observations, raw, np.uint8 if self.pixels else np.float32)
+        if self.observations["divisor"] != 1:
+            batch = batch / np.float32(self.observations["divisor"])
         if self.observations["channels_last"]:
             batch = batch.transpose(0, 3, 1, 2)
         return np.ascontiguousarray(batch if batch.ndim > 1 else batch[:, None])
@@ -85,7 +87,10 @@ def _describe_observations(name: str, space: Any) -> dict[str, Any]:
         shape = [int(side) for side in space.shape]
         channels_last = len(shape) == 3 and shape[2] <= 4 and shape[2] < shape[0]
         pixels = len(shape) == 3 and space.dtype == np.uint8 and int(space.high.max()) == 255
-        return {"type": "box", "shape": shape, "channels_last": channels_last, "pixels": pixels}
+        # Convolutional networks have no normaliser, so other images of a large range are brought to [-1, 1].
+        bound = float(np.abs([space.low, space.high], dtype=float).max(initial=0))
+        divisor = bound if len(shape) == 3 and not pixels and 30 < bound < 1e9 else 1.0
+        return {"type": "box", "shape": shape, "channels_last": channels_last, "pixels": pixels, "divisor": divisor}
     if isinstance(space, spaces.Discrete):
         return {"type": "discrete", "count": int(space.n), "start": int(space.start)}
     if isinstance(space, spaces.Tuple | spaces.Dict):

@@ -25,12 +25,15 @@ class GymnasiumEnv(HostEnv):
         declared = envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self._mode = AutoresetMode(getattr(envs, "autoreset_mode", declared))
         self._resetting = np.zeros(self.num_envs, bool)
+        self._busy = False  # stays set if a call fails
         self.rows_are_independent = isinstance(envs, SyncVectorEnv)
 
     @contextlib.contextmanager
     def _blame(self) -> Iterator[None]:
         try:
+            self._busy = True
             yield
+            self._busy = False
         except RunError:
             raise
         except Exception as error:
@@ -47,7 +50,7 @@ class GymnasiumEnv(HostEnv):
         self._resetting[:] = False
         self.episodes.running.zero_()
         with self._blame():
-            return self._tensor(self._observe(self._envs.reset(seed=seed)[0]))
+            return self._first_obs(self._observe(self._envs.reset(seed=seed)[0]))
 
     def send(self, actions: Tensor) -> None:
         self._actions = self._decode(actions, self.num_envs)
@@ -77,7 +80,7 @@ class GymnasiumEnv(HostEnv):
             obs, reward = self._observe_each(raw, ids), self._finite("reward", np.array(paid, np.float32), ids)
         self.steps += len(ids)
         return (
-            self._tensor(obs),
+            self._next_obs(obs, rows),
             self._tensor(reward.reshape(len(ids))),
             self._tensor(np.logical_or(terminated, truncated)),
         )
@@ -92,4 +95,8 @@ class GymnasiumEnv(HostEnv):
         self._seed = derive(self._seed, f"after {self.steps}")  # not the episodes that the run began with
 
     def close(self) -> None:
+        if self._busy and isinstance(self._envs, AsyncVectorEnv):  # its own `close` would wait for a dead worker
+            for process in self._envs.processes:
+                process.kill()
+            self._envs.closed = True
         self._envs.close()

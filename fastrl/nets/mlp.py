@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from fastrl import kernels
 from fastrl.kernels.dense import ACTIVATIONS
+from fastrl.machine import CPU, require_memory
 from fastrl.nets import mlp_passes
 from fastrl.nets.model import Model
 from fastrl.nets.optim import Optimizer
@@ -26,6 +27,8 @@ class Dense(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, groups: int = 1, split: bool = False, gain: float = 1.0) -> None:
         super().__init__()
+        if (size := inputs * groups * outputs) > 10**7:  # training holds about eight float32 copies
+            require_memory(32 * size, CPU, f"A layer of {size:,} weights", "Use a smaller network.")
         self.splits = groups if split else 1
         bound = gain * math.sqrt(3 / inputs)
         self.weight = nn.Parameter(torch.empty(inputs, groups * outputs).uniform_(-bound, bound))
@@ -117,6 +120,9 @@ class MlpModel(Model):
         out = np.empty((len(self._x), self._outputs), np.float32)
         self._over_rows(mlp_passes.jvp, [direction.numpy()] * self._parts(len(out)), self._x, self._tape, out)
         return torch.from_numpy(out)
+
+    def forget(self) -> None:
+        """The tape is a buffer that the next `forward` reuses."""
 
     def regress(self, x: Tensor, targets: Tensor, batch: int, optimizer: Optimizer) -> None:
         """Stays in numpy between kernels, which keeps the GIL free for another thread."""

@@ -81,11 +81,17 @@ class Model:
         probe, pulled = self._transposed
         return torch.autograd.grad(pulled, probe, self.split(direction), retain_graph=True)[0]
 
+    def forget(self) -> None:
+        """Drops what `forward` kept. torch.compile cannot let it outlive a function that also changes the weights."""
+        self._out = self._out.detach()
+        self._transposed = None
+
     def regress(self, x: Tensor, targets: Tensor, batch: int, optimizer: Optimizer) -> None:
         """One pass over the rows in order, with an optimizer step on half the mean squared error of each batch."""
         for inputs, wanted in zip(x.split(batch), targets.split(batch), strict=True):
             self.backward((self.forward(inputs) - wanted) / len(wanted))
             optimizer.step()
+        self.forget()
 
     def flops(self, x: Any, *rest: Tensor) -> float:
         """The arithmetic of torch's products in a forward pass, for each row of `x`."""

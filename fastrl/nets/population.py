@@ -13,8 +13,11 @@ from torch import Tensor
 
 from fastrl import kernels
 from fastrl.kernels.dense import add_product, matmul
+from fastrl.kernels.simd import copy
 from fastrl.nets.mlp import Dense
 from fastrl.nets.model import Model
+
+_NARROW_LAYER = 64  # up to this width the weights stay in cache unpacked, and the kernel beats BLAS
 
 
 class Perturbation:
@@ -64,21 +67,29 @@ class Population:
 
     def apply(self, layer: Any, x: Tensor) -> Tensor:
         """`Dense.forward` with each member's own weights. A member's rows of `x`, one for each patch, lie together."""
-        y, rank, pairs = layer(x), self.perturbation.rank, self.members // 2
+        rank, pairs = self.perturbation.rank, self.members // 2
         index = next(index for index, known in enumerate(self.perturbation.layers) if known is layer)
+        y = self._shared(layer, x)
         x, by_member = (t.view(len(pairs), -1, t.shape[1]) for t in (x, y))  # [members, patches, features]
-        if rank:
+        if self._fast:
+            arrays = [t.numpy() for t in (by_member, x.contiguous(), pairs, self.scales, self.noise)]
+            _add_noise(*arrays, self.perturbation.offsets[index], rank)
+        elif rank:
             a, b = (factor[pairs] for factor in self._factors[index])
             thin = torch.baddbmm(a[:, -1:], x, a[:, :-1]) * (self.scales * rank**-0.5)[:, None, None]
-            by_member.addcmul_(thin, b) if rank == 1 else by_member.baddbmm_(thin, b)
-        elif self._fast:
-            arrays = [t.numpy() for t in (by_member, x.contiguous(), pairs, self.scales)]
-            _add_full_rank(*arrays, self.noise.numpy(), self.perturbation.offsets[index])
+            by_member.baddbmm_(thin, b)
         else:  # a pair shares one read of its noise
             (e,), padded = self._factors[index], x.new_zeros(2 * len(self.noise), *x.shape[1:])
             padded = padded.index_copy_(0, self.members, x).view(len(e), -1, x.shape[2])
             change = torch.baddbmm(e[:, -1:], padded, e[:, :-1]).view(2 * len(e), *by_member.shape[1:])
             by_member.addcmul_(change[self.members], self.scales[:, None, None])
+        return y
+
+    def _shared(self, layer: Any, x: Tensor) -> Tensor:
+        if not self._fast or len(layer.bias) > _NARROW_LAYER:
+            return layer(x)
+        y = layer.bias.detach().repeat(len(x), 1)
+        add_product(y, x, layer.weight.detach())
         return y
 
     def call(self, x: Tensor) -> Tensor:
@@ -98,20 +109,29 @@ class Population:
 
 
 @kernels.fast_kernel
-def _add_full_rank(
-    y: np.ndarray, x: np.ndarray, pairs: np.ndarray, scales: np.ndarray, noise: np.ndarray, offset: int
+def _add_noise(
+    y: np.ndarray, x: np.ndarray, pairs: np.ndarray, scales: np.ndarray, noise: np.ndarray, offset: int, rank: int
 ) -> None:
+    """Adds each member's scale times x E, where E is its pair's matrix, or A B / sqrt(rank)."""
     (_, patches, inputs), outputs = x.shape, y.shape[2]
-    change = np.empty((patches, outputs), np.float32)
+    width = rank if rank else outputs
+    thin, cut = np.empty((patches, width), np.float32), offset + (inputs + 1) * width
+    flat = thin.ravel()
     for member in range(len(x)):
-        e = noise[pairs[member], offset : offset + (inputs + 1) * outputs].reshape(inputs + 1, outputs)
-        if patches > 1:
-            matmul(change, e[inputs:], x[member], e[:inputs])
+        first = noise[pairs[member], offset:cut].reshape(inputs + 1, width)
+        if patches > 1 or rank:
+            matmul(thin, first[inputs:], x[member], first[:inputs])
         else:  # bound by memory, so read the noise in order
-            change[0] = e[inputs]
+            copy(flat, first[inputs])
             for i in range(inputs):
-                for j in range(outputs):
-                    change[0, j] += x[member, 0, i] * e[i, j]
-        for patch in range(patches):
-            for j in range(outputs):
-                y[member, patch, j] += scales[member] * change[patch, j]
+                value, row = x[member, 0, i], first[i]
+                for j in range(width):
+                    flat[j] += value * row[j]
+        scale, out = np.float32(scales[member] / np.sqrt(max(1, rank))), y[member].ravel()
+        if rank:
+            for i in range(len(flat)):
+                flat[i] *= scale
+            matmul(y[member], y[member], thin, noise[pairs[member], cut : cut + rank * outputs].reshape(rank, outputs))
+        else:
+            for i in range(len(flat)):
+                out[i] += scale * flat[i]

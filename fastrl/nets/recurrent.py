@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from fastrl import kernels
+from fastrl.kernels.dense import SELU, activate
 from fastrl.nets.mlp import Apply, Dense
 
 _CHANNELS = 32
@@ -26,8 +28,15 @@ class ConvLstm(nn.Module):
         for layer in convolutions:
             patches = nn.functional.pad(x, (0, 0, 1, 1, 1, 1)).unfold(1, 3, 2).unfold(2, 3, 2)  # [B, H, W, C, 3, 3]
             x = apply(layer, patches.permute(0, 1, 2, 4, 5, 3).reshape(-1, 9 * x.shape[3]))
-            x = torch.selu_(x).view(*patches.shape[:3], _CHANNELS)
+            x = _selu_(x).view(*patches.shape[:3], _CHANNELS)
         admit, forget, candidate, reveal = apply(lstm, torch.cat([x.flatten(1), state[:, 0]], 1)).chunk(4, 1)
         cell = forget.sigmoid() * state[:, 1] + admit.sigmoid() * candidate.tanh()
         output = reveal.sigmoid() * cell.tanh()
         return apply(last, output), torch.stack([output, cell], 1)
+
+
+def _selu_(x: Tensor) -> Tensor:
+    if x.requires_grad or not kernels.serve(x.device):
+        return torch.selu_(x)
+    activate(x.numpy().ravel(), SELU)
+    return x

@@ -63,6 +63,7 @@ def _measure(name: str, case: Case, scale: Scale, config: BenchConfig) -> dict[s
     return {
         "case": name,
         "env": case.env,
+        "env_kwargs": config.env_kwargs,
         **dataclasses.asdict(scale),
         "unit": case.unit,
         "median": median,
@@ -74,7 +75,7 @@ def _measure(name: str, case: Case, scale: Scale, config: BenchConfig) -> dict[s
 
 
 def _key(result: dict[str, Any]) -> tuple:
-    return tuple(result.get(field) for field in ("case", "env", "device", *AXES))
+    return tuple(str(result.get(field)) for field in ("case", "env", "env_kwargs", "device", *AXES))
 
 
 def _compared(take: Callable[[], dict[str, Any]], earlier: dict[tuple, tuple[float, float]] | None) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from fastrl.errors import UsageError
 from fastrl.options import option
 
 
@@ -20,6 +21,10 @@ class BenchConfig:
     plot: str | None = option(None, "Draw the results to this PNG file.")
     json: bool = option(False, "Print JSON.")
     list: bool = option(False, "Only list the cases.")
+
+    def __post_init__(self) -> None:
+        if self.env_kwargs and not self.env:
+            raise UsageError("env_kwargs needs --env.")
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from fastrl.kernels import kernel
 
 _LARGEST_ERROR = float(np.finfo(np.float32).max)
+_INT64, _NO_ERRORS = np.dtype(np.int64), np.empty(0)
 
 
 class Sampler(ABC):
@@ -34,10 +35,10 @@ class Sampler(ABC):
 
     def update(self, indices: ArrayLike, td_errors: ArrayLike) -> None:
         """Sets priorities from TD errors, filling slots that were empty. Of repeated indices the last counts."""
-        slots, errors = self._slots(indices), np.asarray(td_errors, np.float64).ravel()
+        slots, errors = _integers(indices), np.asarray(td_errors, np.float64).ravel()
         if len(slots) != len(errors):
             raise ValueError(f"{len(slots)} indices came with {len(errors)} TD errors")
-        largest = _largest_magnitude(errors)
+        largest = self._check(slots, errors)
         if not largest <= _LARGEST_ERROR:
             raise ValueError(f"TD errors must be finite in float32, but one is {largest}")
         self._largest = max(self._largest, largest)
@@ -45,12 +46,13 @@ class Sampler(ABC):
 
     def insert(self, indices: ArrayLike) -> None:
         """Fills slots at the largest priority so far, or at 1 before there is any."""
-        slots = self._slots(indices)
+        self._check(slots := _integers(indices), _NO_ERRORS)
         self._set(slots, np.full(len(slots), self._largest or 1.0))
 
     def remove(self, indices: ArrayLike) -> None:
         """Empties slots."""
-        self._clear(self._slots(indices))
+        self._check(slots := _integers(indices), _NO_ERRORS)
+        self._clear(slots)
 
     def sample(self, batch_size: int, beta: float = 0.5) -> tuple[np.ndarray, np.ndarray]:
         """One slot from each of `batch_size` equal strata, with weights (N * P) ** -beta over the batch's largest."""
@@ -62,14 +64,12 @@ class Sampler(ABC):
         self._draw(self._rng.random(batch_size), float(beta), slots, weights)
         return slots, weights
 
-    def _slots(self, indices: ArrayLike) -> np.ndarray:
-        given = np.asarray(indices)
-        if given.dtype.kind not in "iu" and given.size:
-            raise TypeError(f"indices must be integers, not {given.dtype}")
-        slots = given.astype(np.int64, copy=False).ravel()
-        if (wrong := _first_outside(slots, self.capacity)) >= 0:
+    def _check(self, slots: np.ndarray, errors: np.ndarray) -> float:
+        """Returns the largest |error|, or NaN if there is one."""
+        wrong, largest = _inspect(slots, self.capacity, errors)
+        if wrong >= 0:
             raise ValueError(f"index {slots[wrong]} is outside 0..{self.capacity - 1}")
-        return slots
+        return largest
 
     @abstractmethod
     def _set(self, slots: np.ndarray, errors: np.ndarray) -> None: ...
@@ -95,19 +95,20 @@ class Sampler(ABC):
                 setattr(self, f"_{name}", state[name])
 
 
+def _integers(indices: ArrayLike) -> np.ndarray:
+    slots = np.asarray(indices).ravel()
+    if slots.dtype is _INT64:
+        return slots
+    if slots.dtype.kind not in "iu" and slots.size:
+        raise TypeError(f"indices must be integers, not {slots.dtype}")
+    return slots.astype(np.int64)
+
+
 @kernel
-def _first_outside(slots: np.ndarray, capacity: int) -> int:
+def _inspect(slots: np.ndarray, capacity: int, errors: np.ndarray) -> tuple[int, float]:
+    wrong, largest = -1, 0.0
     for i in range(len(slots)):
-        if not 0 <= slots[i] < capacity:
-            return i
-    return -1
-
-
-@kernel
-def _largest_magnitude(errors: np.ndarray) -> float:
-    largest = 0.0
+        wrong = wrong if 0 <= slots[i] < capacity else i
     for error in errors:
-        if error != error:
-            return error
-        largest = max(largest, abs(error))
-    return largest
+        largest = abs(error) if abs(error) > largest or error != error else largest
+    return wrong, largest

@@ -6,7 +6,7 @@ Parents are recomputed from their children, never adjusted, so the total cannot 
 
 import numpy as np
 
-from fastrl.kernels import kernel
+from fastrl.kernels import inline, kernel
 from fastrl.replay.sampler import Sampler
 
 _FAN = 8
@@ -38,37 +38,39 @@ class ProportionalSampler(Sampler):
         return self._tree[self._levels[-1] :].ravel()[: self.capacity].copy()
 
     def _set(self, slots: np.ndarray, errors: np.ndarray) -> None:
-        self._size += _write(self._tree, self._levels, slots, (np.abs(errors) + _EPSILON) ** self.alpha)
+        self._size += _write(self._tree, self._levels, slots, errors, self.alpha)
 
     def _clear(self, slots: np.ndarray) -> None:
-        self._size += _write(self._tree, self._levels, slots, np.zeros(len(slots)))
+        self._size += _write(self._tree, self._levels, slots, np.empty(0), self.alpha)
 
     def _draw(self, offsets: np.ndarray, beta: float, slots: np.ndarray, weights: np.ndarray) -> None:
         _descend(self._tree, self._levels, offsets, slots, weights)
         weights **= beta
 
 
-@kernel
-def _row_sum(tree: np.ndarray, row: int) -> float:
+@inline
+def _row_sum(tree: np.ndarray, at: int) -> float:
+    row = np.uint64(at)  # an unsigned index needs no check for wrapping round
     left = (tree[row, 0] + tree[row, 1]) + (tree[row, 2] + tree[row, 3])
     return left + ((tree[row, 4] + tree[row, 5]) + (tree[row, 6] + tree[row, 7]))
 
 
 @kernel
-def _write(tree: np.ndarray, levels: np.ndarray, slots: np.ndarray, leaves: np.ndarray) -> int:
-    """Sets leaves, and returns the change in the number of filled ones."""
+def _write(tree: np.ndarray, levels: np.ndarray, slots: np.ndarray, errors: np.ndarray, alpha: float) -> int:
+    """Sets leaves from errors, or with no errors empties them. Returns the change in the number of filled ones."""
     grown = 0
     for i in range(len(slots)):
         row, child = levels[-1] + (slots[i] >> 3), slots[i] & 7
-        grown += int(leaves[i] > 0) - int(tree[row, child] > 0)
-        tree[row, child] = leaves[i]
+        leaf = (abs(errors[i]) + _EPSILON) ** alpha if len(errors) else 0.0
+        grown += int(leaf > 0) - int(tree[row, child] > 0)
+        tree[row, child] = leaf
     end = len(tree)
     for level in range(len(levels) - 1, 0, -1):
         below, above, shift = levels[level], levels[level - 1], 3 * (len(levels) - level)
         rows, end = end - below, below
         for i in range(min(rows, len(slots))):  # near the root there are fewer rows than paths
             node = i if rows <= len(slots) else slots[i] >> shift
-            tree[above + (node >> 3), node & 7] = _row_sum(tree, below + node)
+            tree[np.uint64(above + (node >> 3)), node & 7] = _row_sum(tree, below + node)
     return grown
 
 
@@ -80,7 +82,7 @@ def _descend(tree: np.ndarray, levels: np.ndarray, mass: np.ndarray, slots: np.n
         mass[i], slots[i] = (i + mass[i]) * stratum, 0
     for first in levels:
         for i in range(len(slots)):
-            row, child, passed, prefix = first + slots[i], 0, 0.0, 0.0
+            row, child, passed, prefix = np.uint64(first + slots[i]), 0, 0.0, 0.0
             for j in range(_FAN - 1):  # without branches: they could not be predicted
                 prefix += tree[row, j]
                 beyond = prefix <= mass[i]

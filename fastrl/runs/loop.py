@@ -13,7 +13,7 @@ from fastrl.runs import archive, policy
 from fastrl.runs.clock import Clock
 from fastrl.runs.config import RunConfig, Settings
 from fastrl.runs.evaluate import MOST_ENVS, evaluate
-from fastrl.runs.folder import BEST, CHECKPOINT, POLICY, RunFolder
+from fastrl.runs.folder import BEST, CHECKPOINT, POLICY, SUMMARY, RunFolder
 from fastrl.runs.progress import Progress
 
 Callback = Callable[[dict[str, float]], Any]
@@ -34,7 +34,8 @@ class Loop:
         self.settings, self.context, self.agent, self.folder, self.clock = settings, context, agent, folder, clock
         self.config = settings.run
         self.stopped: str | None = None  # why; a signal handler may set it
-        self._eval_env = context.make_env(min(self.config.eval_episodes, MOST_ENVS), "evaluate")
+        most = agent.env.num_envs if self.config.subprocesses else MOST_ENVS
+        self._eval_env = context.make_env(min(self.config.eval_episodes, most), "evaluate")
         self._eval_env.reset()  # some backends build on their first reset, and that is start-up
         self._rows = 0
         self._eval_return = self._best_return = math.nan
@@ -42,9 +43,17 @@ class Loop:
         self._unsaved_best: dict[str, Any] | None = None
         self._first_step, self._first_second = 0, 0.0  # where this process took over
 
+    def _spent(self) -> str | None:
+        """The budget that has run out, if any."""
+        if self.agent.env.steps >= (self.config.steps or math.inf):
+            return "steps"
+        return "seconds" if self.clock.seconds("train") >= (self.config.seconds or math.inf) else None
+
     def check_budget(self) -> None:
-        config, steps, seconds = self.config, self.agent.env.steps, self.clock.seconds("train")
-        if steps >= (config.steps or math.inf) or seconds >= (config.seconds or math.inf) or self._reached_target():
+        """Refuses a run that is over. One that was stopped in its last evaluation or before its summary is not."""
+        steps = self.agent.env.steps
+        closed = self._evaluated_at == steps and (self.folder.path / SUMMARY).exists()
+        if closed and (self._spent() or self._reached_target()):
             raise UsageError(
                 f"{self.folder.path} has finished, at step {steps:,}. To go on, give a larger total --steps or "
                 "--seconds, or a higher --target-return."
@@ -68,14 +77,15 @@ class Loop:
         periods = (config.eval_every, config.report_every, config.checkpoint_every)
         next_eval, next_report, next_save = (_after(env.steps, period) for period in periods)
         saved_at = self.clock.seconds("train")
+        if env.steps and (self._spent() or self._reached_target()):
+            self.stopped = self._spent() or "target"
+            if self._evaluated_at != env.steps:
+                self._evaluate()
         while not self.stopped:
             self.agent.iterate()
             self.context.phases.enter("loop")
             steps, seconds = env.steps, self.clock.seconds("train")
-            if steps >= (config.steps or math.inf):
-                self.stopped = "steps"
-            elif seconds >= (config.seconds or math.inf):
-                self.stopped = "seconds"
+            self.stopped = self.stopped or self._spent()
             if steps >= next_eval or self.stopped in ("steps", "seconds"):
                 next_eval = _after(steps, config.eval_every)
                 self._evaluate()

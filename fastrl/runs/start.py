@@ -20,10 +20,11 @@ if TYPE_CHECKING:
     from fastrl.runs.loop import Callback, Loop
 
 # What a resumed run may change. The rest shaped the state in its checkpoint.
+_BUDGETS = ("steps", "seconds", "target_return")
 RESUME_OPTIONS = (
-    "steps",
-    "seconds",
-    "target_return",
+    *_BUDGETS,
+    "eval_every",
+    "eval_step_limit",
     "device",
     "precision",
     "cuda_graphs",
@@ -76,9 +77,8 @@ def resume(path: str | os.PathLike[str], *, callback: "Callback | None" = None, 
         if name not in (*RESUME_OPTIONS, "env_kwargs") and not callable(value):
             raise UsageError(f"resume can change {', '.join(RESUME_OPTIONS)}, but not {name}.")
     settings = resolve(str(read_file(file).get("agent")), options | {"out": path}, file)
-    budgets = ("steps", "seconds", "target_return")
-    if any(options.get(name) is not None for name in budgets):
-        dropped: dict[str, Any] = {name: None for name in budgets if options.get(name) is None}
+    if any(options.get(name) is not None for name in _BUDGETS):
+        dropped: dict[str, Any] = {name: None for name in _BUDGETS if options.get(name) is None}
         settings = dataclasses.replace(settings, run=dataclasses.replace(settings.run, **dropped))
     return _execute(settings, started, callback, resuming=True)
 
@@ -93,11 +93,8 @@ def build(settings: Settings, phases: "Phases | None" = None) -> Iterator[tuple[
 
     run = settings.run
     device, threads = machine.pick_device(run.device), run.threads or machine.usable_cpus()
-    for name, asked in {
-        "cuda_graphs": run.cuda_graphs,
-        "compile": run.compile,
-        "tf32": run.precision == "tf32",
-    }.items():
+    for_gpus = {"cuda_graphs": run.cuda_graphs, "compile": run.compile, "tf32": run.precision == "tf32"}
+    for name, asked in for_gpus.items():
         if asked and device.type != "cuda":
             raise UsageError(f"{name} needs a GPU, and this run is on the CPU. Turn it off, or use --device cuda.")
     tools = (phases or Phases(), Graphs(run.cuda_graphs, run.compile))
@@ -112,7 +109,7 @@ def build(settings: Settings, phases: "Phases | None" = None) -> Iterator[tuple[
 
 
 def _execute(settings: Settings, started: float, callback: "Callback | None", resuming: bool) -> Run:
-    from fastrl.runs import archive, curve, folder
+    from fastrl.runs import archive, folder
     from fastrl.runs.clock import Clock
     from fastrl.runs.loop import Loop
     from fastrl.runs.progress import Progress
@@ -130,24 +127,30 @@ def _execute(settings: Settings, started: float, callback: "Callback | None", re
             home = stack.enter_context(folder.RunFolder(path))
             folder.refuse_existing(path)
         loop = stack.enter_context(contextlib.closing(Loop(settings, context, agent, home, clock)))
-        title = f"{settings.agent} on {name} ({run.backend}, {context.device.type}, {agent.precision}) -> {home.path}"
+        setup = f"{run.backend}, {context.device.type}, {agent.precision}"
+        lines = [f"{settings.agent} on {name} ({setup}) -> {home.path}", settings.source.note]
         if resuming and (home.path / folder.CHECKPOINT).exists():
             loop.restore(archive.load(home.path / folder.CHECKPOINT, "checkpoint"))
-            title += f"\nResuming at step {agent.env.steps:,}."
-            title += (
-                "" if run.backend == "native" else f" {run.backend} cannot save its envs, so their episodes restart."
-            )
+            lines.append(f"Resuming at step {agent.env.steps:,}.")
+            if run.backend != "native":
+                lines.append(f"{run.backend} cannot save its envs, so their episodes restart.")
+        elif resuming and (home.path / folder.SUMMARY).exists():
+            raise UsageError(f"{home.path} has no {folder.CHECKPOINT}, so it cannot be resumed.")
+        elif resuming:
+            lines.append("The run was killed before its first checkpoint, so it starts again.")
         loop.check_budget()
         home.write_config(settings.table())
         with _catching_signals(loop) as caught:
             try:
-                with Progress(title, run.quiet) as progress:
+                with Progress("\n".join(filter(None, lines)), run.quiet) as progress:
                     loop.run(progress, callback)
             except RunError:
                 with contextlib.suppress(RunError):
                     home.write_summary(loop.summary())
                 raise
             if metrics := folder.read_metrics(home.path):  # a signal may have come before the first report
+                from fastrl.runs import curve  # the first step does not wait for matplotlib
+
                 curve.draw(home.path / folder.CURVE, metrics, settings.table(), name)
             summary = loop.summary()
             home.write_summary(summary)

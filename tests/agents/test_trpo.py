@@ -178,8 +178,9 @@ def test_a_rejected_or_empty_step_leaves_the_same_bits(monkeypatch, env, case):
 
 def test_the_env_gets_the_clipped_action_and_the_update_the_sample(monkeypatch):
     monkeypatch.setattr(Gaussian, "noise", lambda *_: tensor([9.0, -9]).expand(2, 1, 2))
-    env = Counter(action_space=spaces.Box(np.float32([0, -3]), np.float32([5, -1])))
-    with agent_of("trpo", lambda: env, num_envs=1, batch_steps=2) as agent:
+    bounds = spaces.Box(np.float32([0, -3]), np.float32([5, -1]))
+    with agent_of("trpo", lambda: Counter(action_space=bounds), num_envs=1, batch_steps=2) as agent:
+        env = agent.env._envs.envs[0]
         agent.actor.model.params.zero_()
         agent.collect()
     assert env.actions[0].tolist() == [5, -3] and agent.samples()[1].tolist() == [[9, -9]] * 2

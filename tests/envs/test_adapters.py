@@ -138,7 +138,7 @@ def test_auto_prefers_built_in_then_envpool_then_gymnasium(monkeypatch):
         "gymnasium",
     ]
     monkeypatch.setattr(pool, "library", lambda: None)
-    assert find("Acrobot-v1").backend == "gymnasium"
+    assert find("Acrobot-v1").backend == "gymnasium" and "envpool is not installed" in find("Acrobot-v1").note
     with pytest.raises(UsageError, match="not installed"):
         find("Acrobot-v1", "envpool")
 

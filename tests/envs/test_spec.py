@@ -22,6 +22,11 @@ def test_images_arrive_channels_first():
     np.testing.assert_array_equal(spec.encode(raw)[:, 2], raw[..., 2])
 
 
+def test_other_images_are_divided_by_a_large_bound():
+    spec = Spec.of("toy", spaces.Box(0, 4000, (1, 5, 5), np.uint16), TWO)
+    assert (spec.encode(np.full((2, 1, 5, 5), 1000)) == 0.25).all()
+
+
 def test_actions_are_shifted_or_clipped():
     assert Spec.of("toy", TWO, spaces.Discrete(3, start=-1)).decode(np.array([0, 2]), 2).tolist() == [-1, 1]
     box = spaces.Box(np.float32([0, -3, -np.inf]), np.float32([5, -1, np.inf]))

@@ -36,7 +36,7 @@ def test_the_gpu_agrees_with_the_cpu(case):
     torch.testing.assert_close(on_gpu, on_cpu, atol=5e-3, rtol=0, check_device=False)
 
 
-@pytest.mark.parametrize("name", ["dqn", "es"])
+@pytest.mark.parametrize("name", ["dqn", "trpo", "es"])
 def test_compiled_equals_eager(name):
     eager, compiled = (trained_state(make(CASES[name], "cuda", Graphs(compile=on)), 8) for on in (False, True))
     torch.testing.assert_close(compiled, eager, atol=5e-3, rtol=0)

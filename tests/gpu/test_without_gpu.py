@@ -1,5 +1,7 @@
 """What can be proved of the GPU path on a CPU."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -98,7 +100,7 @@ def test_captured_functions_run_on_the_meta_device(as_on_a_gpu, monkeypatch, nam
     if name.startswith("es"):
         for first in range(0, len(agent._scales), size := 2 * len(agent._noise)):
             scales = agent._scales[first : first + size]
-            agent.rollout.episodes(first, agent._noise[: (len(scales) + 1) // 2], scales)
+            agent.rollout.episodes(agent._noise[: (len(scales) + 1) // 2], scales)
     assert len(wrapped.functions) == len(seen.functions) and len(seen.arguments) >= len(seen.functions) - 1
     for index, args in seen.arguments.items():
         outputs = wrapped.functions[index](*(None if arg is None else arg.to("meta") for arg in args))
@@ -109,7 +111,7 @@ def test_captured_functions_run_on_the_meta_device(as_on_a_gpu, monkeypatch, nam
 def test_captured_functions_trace_as_whole_graphs(as_on_a_gpu, name):
     class Traced(Graphs):
         def __call__(self, function):
-            return graphs.compiled(function, fullgraph=True, backend="eager")
+            return graphs.compiled(function, fullgraph=True, backend="aot_eager")
 
     torch.compiler.reset()
     eager, traced = (trained_state(make(ALL_CASES[name], "cpu", tool), 7) for tool in (Graphs(), Traced()))
@@ -179,6 +181,12 @@ def test_the_host_sampler_mirrors_the_storage_and_device_draws_are_uniform(as_on
     trained_state(agent := make(CASES["dqn"], "cpu", Graphs(), replay="uniform"))
     slots, counts = torch.cat([agent.memory.gather().slot.clone() for _ in range(500)]).unique(return_counts=True)
     assert slots.equal(agent.memory.drawable()) and counts.max() < 1.7 * counts.min()
+
+
+def test_divergence_is_explained_and_saved(as_on_a_gpu):
+    with pytest.raises(fastrl.RunError, match="Lower --lr"):
+        fastrl.train("dqn", "CartPole-v1", lr=1e30, warmup_steps=200, out="run", quiet=True)
+    assert Path("run/checkpoint.safetensors").exists()
 
 
 def test_stacks_rebuilt_from_newest_frames_equal_envpools():

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -124,3 +125,26 @@ sampler.insert([2])
 assert sampler.sample(1)[0] == 2
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_function_that_returns_one_shared_env_is_refused():
+    env = Echo()
+    with pytest.raises(fastrl.UsageError, match="same env every time"):
+        fastrl.train("dqn", lambda: env)
+
+
+def test_a_worker_that_dies_stops_the_run():
+    class Crash(Echo):
+        def step(self, action):
+            os._exit(1)
+
+    with pytest.raises(fastrl.RunError, match="Crash raised"):
+        fastrl.train("dqn", Crash, subprocesses=True, num_envs=2, quiet=True)
+
+
+def test_atari_on_gymnasium():
+    pytest.importorskip("ale_py")
+    pytest.importorskip("cv2")
+    options = {"num_envs": 2, "steps": 64, "warmup_steps": 40, "eval_episodes": 1, "capacity": 100, "quiet": True}
+    run = fastrl.train("dqn", "ALE/Pong-v5", backend="gymnasium", env_kwargs={"max_episode_steps": 80}, **options)
+    assert run.summary["updates"] > 0 and fastrl.load(run.path)._spec.kind == "atari"

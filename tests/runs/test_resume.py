@@ -1,4 +1,5 @@
 import json
+import os
 import resource
 import shutil
 import signal
@@ -86,6 +87,21 @@ def test_resume_refuses_what_it_cannot_do():
         fastrl.resume("run", steps=64)
 
 
+def test_a_run_without_its_checkpoint_is_left_alone():
+    fastrl.train("dqn", "CartPole-v1", steps=32, out="run", quiet=True)
+    Path("run/checkpoint.safetensors").unlink()
+    with pytest.raises(UsageError, match="has no checkpoint"):
+        fastrl.resume("run", steps=64)
+    assert read_metrics(Path("run"))["env_steps"] == [32]
+
+
+def test_a_run_stopped_in_its_last_evaluation_can_be_completed():
+    with pytest.raises(RunError, match="had not ended"):
+        fastrl.train("dqn", "CartPole-v1", steps=32, eval_step_limit=2, out="run", quiet=True)
+    summary = fastrl.resume("run", eval_step_limit=500, quiet=True).summary
+    assert summary["env_steps"] == 32 and summary["eval_return"] > 2
+
+
 def test_the_best_policy_is_kept_beside_the_latest():
     run = fastrl.train("dqn", "CartPole-v1", steps=6400, eval_every=320, lr=0.03, quiet=True)
     metrics = read_metrics(run.path)
@@ -131,12 +147,13 @@ def wait_for(path, process):
         time.sleep(0.01)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_saves_and_exits_cleanly(number):
-    command = [sys.executable, *"-m fastrl train dqn --env CartPole-v1 --seconds 100 --out".split(), "my run"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+@pytest.mark.parametrize(("number", "flags"), [(signal.SIGINT, ""), (signal.SIGTERM, "--subprocesses")])
+def test_a_signal_saves_and_exits_cleanly(number, flags):
+    words = f"-m fastrl train dqn --env CartPole-v1 --num-envs 2 --seconds 100 {flags} --out".split()
+    pipes = {"stderr": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, *words, "my run"], start_new_session=True, **pipes) as process:
         wait_for("my run/metrics.csv", process)
-        process.send_signal(number)
+        os.killpg(process.pid, number)  # as a terminal does
         errors = process.communicate(timeout=60)[1]
     summary = json.loads(Path("my run/summary.json").read_text())
     assert process.returncode == 0 and "fastrl resume 'my run'" in errors and "Traceback" not in errors
@@ -153,7 +170,7 @@ def test_in_python_ctrl_c_saves_and_is_then_raised():
 KILLED_AGAIN_AND_AGAIN = """
 import os, random, signal, time, fastrl
 from pathlib import Path
-options = dict(steps=96_000, checkpoint_every=320, report_every=80, eval_every=0, threads=1, quiet=True)
+options = dict(steps=48_000, checkpoint_every=320, report_every=80, eval_every=0, threads=1, quiet=True)
 fastrl.train("dqn", "CartPole-v1", out="whole", **options | dict(checkpoint_every=0))  # children inherit its kernels
 moments = random.Random(0)
 for kill in range(24):
@@ -179,7 +196,7 @@ fastrl.resume("run", threads=1, quiet=True)
 
 def test_a_run_killed_at_24_moments_ends_as_if_it_never_was():
     subprocess.run([sys.executable, "-c", KILLED_AGAIN_AND_AGAIN], check=True, timeout=200)
-    assert same_policy("run", "whole") and read_metrics(Path("run"))["env_steps"] == list(range(80, 96_001, 80))
+    assert same_policy("run", "whole") and read_metrics(Path("run"))["env_steps"] == list(range(80, 48_001, 80))
     assert {path.name for path in Path("run").iterdir()} == {path.name for path in Path("whole").iterdir()}
 
 

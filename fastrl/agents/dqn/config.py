@@ -90,7 +90,7 @@ _PIXELS = {
 }
 _TUNED: dict[str, dict[str, Any]] = {
     "vector": {
-        "n_step": 8, "lr": 3e-3, "lr_halving": 100_000, "target_every": 128, "epsilon_steps": 3000, "num_envs": 16,
+        "n_step": 8, "lr": 3e-3, "target_every": 128, "epsilon_steps": 3000, "num_envs": 16,
         "normalize": True, "default_steps": 100_000, "eval_every": 2000, "report_every": 500,
     },
     "grid": {

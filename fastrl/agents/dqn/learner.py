@@ -45,6 +45,7 @@ class Learner:
         online = self.function.online
         self.loss, grad_out, errors = self._td(online.forward(self.function.encode(batch.obs)), batch, weight)
         online.backward(grad_out)
+        online.forget()
         if self.config.dueling:  # by linearity, this is scaling the signal that enters the torso
             self._torso_grad.mul_(math.sqrt(0.5))
         self.optimizer.step()

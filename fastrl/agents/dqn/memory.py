@@ -4,6 +4,8 @@ On a GPU the storage is on the device if it fits, and uniform draws then never l
 stay on the host. They hear of new transitions and of new priorities once an iteration, before its first draw.
 """
 
+import collections
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -34,10 +36,13 @@ class Memory:
         self.config, self.device = config, device
         layout = Layout.of(spec, num_envs, config.capacity, config.n_step)
         each = Storage.bytes_per_slot(spec, config.heads)
-        self.resident = fits_on(device, layout.slots * each)  # whether the storage is where the networks are
-        home, prior = device if self.resident else CPU, 4 * config.heads * spec.action_size * bool(config.prior_scale)
-        size = layout.slots * (each + prior + _SAMPLER_BYTES)
-        require_memory(size, home, f"A replay of {config.capacity:,} steps", "Lower --capacity.")
+        prior = 4 * config.heads * spec.action_size * bool(config.prior_scale)  # the learner's table, on the device
+        self.resident = fits_on(device, layout.slots * (each + prior))  # whether the storage is with the networks
+        home, needs = device if self.resident else CPU, collections.Counter[torch.device]()
+        for where, size in ((home, each), (device, prior), (CPU, _SAMPLER_BYTES)):
+            needs[where] += layout.slots * size
+        for where, size in needs.items():
+            require_memory(size, where, f"A replay of {config.capacity:,} steps", "Lower --capacity.")
         require_memory(config.batch_size * each * 16 * spec.stack, device, "One batch", "Lower --batch-size.")
 
         self.storage = Storage(spec, layout, config.heads, config.gamma, home)
@@ -125,7 +130,9 @@ class Memory:
         return self.storage.observations(slots.to(self.storage.device)).to(self.device)
 
     def state_dict(self) -> dict[str, Any]:
-        self.mailbox.deliver()
+        while self.mailbox:
+            with contextlib.suppress(FloatingPointError):  # a run that has diverged is saved too
+                self.mailbox.deliver()
         sampler = None if self.sampler is None else self.sampler.state_dict()
         return {"storage": self.storage.state_dict(), "sampler": sampler, "stream": self._stream.state_dict()}
 

@@ -35,7 +35,8 @@ class Agent:
         self.perturbation = Perturbation(model, config.rank)
         self.optimizer = Optimizer("adam", model.params, model.grad, config.lr)
 
-        pair_bytes = 4 * self.perturbation.size + 64 * math.prod(source.spec.shape)
+        copies = 6 if callable(config.net) else 1  # a user's module runs on explicit weights
+        pair_bytes = 4 * copies * self.perturbation.size + 64 * math.prod(source.spec.shape)
         pairs = min(config.population // 2 + 1, config.chunk // 2 or max(1, free_memory(device) // 4 // pair_bytes))
         require_memory(pairs * pair_bytes, device, f"A chunk of {2 * pairs:,} members", "Lower --chunk, or set --rank.")
         self._noise = torch.empty(pairs, self.perturbation.size, device=device)

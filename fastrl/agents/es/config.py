@@ -49,7 +49,7 @@ _CLASSIC = {
     "hidden": (64, 64), "activation": "selu", "normalize": False, "scale_actions": False, "population": 40,
     "sigma": 0.05, "shaping": "log-rank", "optimizer": "sgd", "lr": 0.1,
 }
-_CONTROL = {"default_steps": 2_000_000, "eval_every": 50_000, "report_every": 10_000}
+_CONTROL = {"default_steps": 2_000_000, "eval_every": 100_000, "report_every": 50_000}
 _LOCOMOTION = {"net": "linear", "bias": False, "population": 128, "sigma": 0.05, "lr": 0.03, "eval_every": 200_000}
 _FEW_JOINTS = _LOCOMOTION | {"normalize": False, "population": 16, "sigma": 0.3, "lr": 0.2, "eval_every": 50_000}
 _PIXELS = {"population": 40, "sigma": 0.05, "lr": 0.01, "default_steps": 5_000_000, "eval_every": 250_000}

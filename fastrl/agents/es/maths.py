@@ -1,21 +1,27 @@
 """From the returns of a generation to each pair's weight in the gradient."""
 
+import functools
 import math
 
 import torch
 from torch import Tensor
 
 
-def utilities(returns: Tensor, shaping: str) -> Tensor:
-    """Rank-based utilities [n] that sum to 0. Tied returns share the mean of theirs."""
-    n = len(returns)
-    rank = torch.arange(n, 0, -1, dtype=torch.float64, device=returns.device)  # from the worst, n, to the best, 1
+@functools.cache
+def _running_utility(n: int, shaping: str, device: torch.device) -> Tensor:
+    """[n + 1]: the summed utility of the worst 0, 1, ..., n members."""
+    rank = torch.arange(n, 0, -1, dtype=torch.float64, device=device)  # from the worst, n, to the best, 1
     if shaping == "centred":
         table = (n - rank) / (n - 1) - 0.5
     else:
         table = (math.log(n / 2 + 1) - rank.log()).clamp(min=0)
         table = table / table.sum() - 1 / n
-    ordered, running = returns.sort().values, torch.cat([table.new_zeros(1), table.cumsum(0)])
+    return torch.cat([table.new_zeros(1), table.cumsum(0)])
+
+
+def utilities(returns: Tensor, shaping: str) -> Tensor:
+    """Rank-based utilities [n] that sum to 0. Tied returns share the mean of theirs."""
+    ordered, running = returns.sort().values, _running_utility(len(returns), shaping, returns.device)
     first, last = torch.searchsorted(ordered, returns), torch.searchsorted(ordered, returns, right=True)
     return (running[last] - running[first]) / (last - first)
 

@@ -142,16 +142,16 @@ class MaskedRollout(Rollout):
     def begin(self) -> None:
         self._streams = self.env.next_streams(paired=True)
 
-    def episodes(self, first: int, noise: Tensor, scales: Tensor) -> tuple["_Episodes", Callable[[], None]]:
-        """A chunk keeps its buffers and its graph, so `noise` must be the same memory in every generation."""
-        if first not in self._chunks:
+    def episodes(self, noise: Tensor, scales: Tensor) -> tuple["_Episodes", Callable[[], None]]:
+        """Chunks of one size share their buffers and their graph, so `noise` must always be the same memory."""
+        if len(scales) not in self._chunks:
             episodes = _Episodes(self.actor, self.env.task, Population(self.perturbation, noise, scales))
-            self._chunks[first] = episodes, self.context.graphs(episodes.step)
-        return self._chunks[first]
+            self._chunks[len(scales)] = episodes, self.context.graphs(episodes.step)
+        return self._chunks[len(scales)]
 
     def play(self, first: int, noise: Tensor, scales: Tensor, cap: int) -> Outcome:
         self.phases.enter("episodes")
-        episodes, step = self.episodes(first, noise, scales)
+        episodes, step = self.episodes(noise, scales)
         episodes.start(self._streams[first : first + len(scales)])
         for count in range(1, min(cap, self.env.task.time_limit) + 1):
             step()

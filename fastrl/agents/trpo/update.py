@@ -46,6 +46,7 @@ def natural_step(
     product = fisher_product(actor, fisher_x, config.cg_damping)
     direction = maths.conjugate_gradient(product, gradient, config.cg_iterations, config.cg_tolerance)
     step = direction * (2 * config.delta / (direction @ product(direction))).sqrt()
+    actor.model.forget()
     return old, torch.where(step.isfinite().all(), step, 0)
 
 
