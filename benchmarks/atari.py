@@ -28,7 +28,7 @@ class RandomPlay(Memoryless):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=180, help="of training on each game")
+    parser.add_argument("--seconds", type=float, default=120, help="of training on each game")
     seconds, figure = parser.parse_args().seconds, Figure(figsize=(10, 3), layout="constrained")
     for game, axes in zip(GAMES, figure.subplots(1, len(GAMES)), strict=True):
         env = find(game).make(EPISODES, 0, threads=usable_cpus())

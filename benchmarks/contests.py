@@ -128,7 +128,7 @@ TABLES = {
             other=peer("plain torch", "plain.fruit_seconds", seeds=3)),
         race("cartpole", "dqn", "CartPole-v1", 475, 10, "SB3", "dqn_cartpole", 5, 2000),
         solo("cartpole", "dqn", "CartPole-v1", 475, 5, 60, note=", envpool, rank", backend="envpool", replay="rank"),
-        solo("pong", "dqn", "Pong-v5", 18, 3, 600, 300),
+        solo("pong", "dqn", "Pong-v5", 18, 3, 600, 300, eval_every=50_000),
         race("pendulum", "trpo", "Pendulum-v1", -200, 15, "sb3-contrib", "trpo_pendulum", 5, 4096),
         race("cheetah", "trpo", "HalfCheetah-v5", 1500, 6, "sb3-contrib", "trpo_cheetah", 3, 20_480),
         race("swimmer", "es", "Swimmer-v5", 300, 3, "sb3-contrib ARS", "ars_swimmer", 3, 50_000),
@@ -154,6 +154,10 @@ TABLES = {
         share("es-share", "es", "Hopper-v5", 80, 4),
         share("es-pong", "es", "Pong-v5", 50, 0.1, ", conv-LSTM, rank 1", population=40, rank=1, episode_cap=300),
         share("es-pong", "es", "Pong-v5", None, 0.1, ", conv-LSTM, full rank", population=40, rank=0, episode_cap=300),
+    ],
+    "inside": [
+        Contest("inside", f"`{agent}`, {env}", "%", ours("time_inside_envpool", agent=agent, env=env))
+        for agent, env in (("trpo", "HalfCheetah-v5"), ("trpo", "Hopper-v5"), ("es", "Hopper-v5"))
     ],
     "tenfold": [
         tenfold("`dqn`, envs", "num_envs", 16, agent="dqn", env="CartPole-v1"),

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -102,6 +103,34 @@ def share_of_bare_rate(agent, env, window, **options):
         flush=True,
     )
     return [100 * loop / alone for loop, alone in pairs]
+
+
+def time_inside_envpool(agent, env, **options):
+    """Percent of the loop that is spent within envpool's own calls, on the agent's real actions."""
+    inside = [0.0]
+
+    def timed(method):
+        def call(*args, **kwargs):
+            start = time.perf_counter()
+            result = method(*args, **kwargs)
+            inside[0] += time.perf_counter() - start
+            return result
+
+        return call
+
+    with build(resolve(agent, {"env": env, "device": "cpu"} | options)) as (_, trained):
+        trained.iterate()
+        pool = trained.env.pool
+        trained.env.pool = SimpleNamespace(
+            **{name: timed(getattr(pool, name)) for name in ("reset", "step", "send", "recv")}
+        )
+        return [100 * rate for rate in measure.rates(lambda: _gain(inside, trained.iterate), 3, 0.7)]
+
+
+def _gain(total, action):
+    before = total[0]
+    action()
+    return total[0] - before
 
 
 def replay_gigabytes(num_envs):

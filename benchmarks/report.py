@@ -52,7 +52,7 @@ def _table(contests, results):
         ["---"] * 5,
         *(_row(contest, results) for contest in contests),
     ]
-    columns = range(5) if any(contest.other for contest in contests) else (0, 1, 4)
+    columns = [column for column in range(5) if column < 2 or any(row[column] for row in rows[2:])]
     return "".join(f"| {' | '.join(row[column] for column in columns)} |\n" for row in rows)
 
 

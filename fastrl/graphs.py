@@ -24,8 +24,9 @@ class Graphs:
     def __init__(self, capture: bool = False, compile: bool = False) -> None:
         self.capture, self.compile = capture, compile
 
-    def __call__(self, function: Function) -> Function:
-        function = compiled(function) if self.compile else function
+    def __call__(self, function: Function, trains: bool = False) -> Function:
+        """One that `trains` is never compiled: torch.compile loses writes through the views of a flat gradient."""
+        function = torch.compile(function, dynamic=False) if self.compile and not trains else function
         return _Captured(function, self) if self.capture else function
 
     @functools.cached_property
@@ -52,14 +53,6 @@ class Graphs:
                 gc.enable()
         graph.replay()
         return outputs, graph.replay
-
-
-def compiled(function: Function, **options: Any) -> Function:
-    """torch.compile, through gradients too where this torch can trace them."""
-    traced = torch.compile(function, dynamic=False, **options)
-    if not hasattr(torch._dynamo.config, "trace_autograd_ops"):
-        return traced
-    return torch._dynamo.config.patch(trace_autograd_ops=True)(traced)
 
 
 class _Captured:

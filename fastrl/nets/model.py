@@ -82,7 +82,7 @@ class Model:
         return torch.autograd.grad(pulled, probe, self.split(direction), retain_graph=True)[0]
 
     def forget(self) -> None:
-        """Drops what `forward` kept. torch.compile cannot let it outlive a function that also changes the weights."""
+        """Frees what `forward` kept."""
         self._out = self._out.detach()
         self._transposed = None
 

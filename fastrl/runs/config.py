@@ -43,7 +43,7 @@ class RunConfig:
     device: Literal["auto", "cpu", "cuda"] = option("auto", "auto takes a GPU if there is one.")
     precision: Literal["auto", "float32", "tf32", "bf16"] = option("auto", "auto takes bf16 where it is faster.")
     cuda_graphs: bool = option(False, "On a GPU, capture the hot functions as CUDA graphs.")
-    compile: bool = option(False, "On a GPU, pass the hot functions through torch.compile.")
+    compile: bool = option(False, "On a GPU, pass acting and env steps through torch.compile.")
     threads: int | None = option(
         None, "For torch, envpool and kernels together; by default the usable CPUs.", low=1, high=1024
     )

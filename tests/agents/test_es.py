@@ -36,7 +36,7 @@ def test_log_ranks():
 @pytest.mark.parametrize("shaping", ["centred", "log-rank"])
 @pytest.mark.parametrize("optimizer", ["sgd", "adam"])
 def test_equal_returns_give_no_gradient(shaping, optimizer):
-    options = {"shaping": shaping, "optimizer": optimizer, "population": 6}
+    options = {"shaping": shaping, "optimizer": optimizer, "population": 6, "weight_decay": 0}
     assert evolve(Counter, 2, **options).actor.model.params.equal(evolve(Counter, 0, **options).actor.model.params)
 
 

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fastrl
-from fastrl import UsageError, graphs, kernels, machine, transfer
+from fastrl import UsageError, kernels, machine, transfer
 from fastrl.agents.dqn import memory
 from fastrl.envs.source import find
 from fastrl.graphs import Graphs
@@ -67,7 +67,7 @@ class Collected(Graphs):
         super().__init__()
         self.functions, self.arguments = [], {}
 
-    def __call__(self, function):
+    def __call__(self, function, trains=False):
         self.functions.append(function)
 
         def call(*args):
@@ -108,10 +108,12 @@ def test_captured_functions_run_on_the_meta_device(as_on_a_gpu, monkeypatch, nam
 
 
 @pytest.mark.parametrize("name", ALL_CASES)
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older versions cannot trace through gradients")
 def test_captured_functions_trace_as_whole_graphs(as_on_a_gpu, name):
     class Traced(Graphs):
-        def __call__(self, function):
-            return graphs.compiled(function, fullgraph=True, backend="aot_eager")
+        def __call__(self, function, trains=False):
+            traced = torch.compile(function, fullgraph=True, dynamic=False, backend="eager" if trains else "aot_eager")
+            return torch._dynamo.config.patch(trace_autograd_ops=True)(traced)
 
     torch.compiler.reset()
     eager, traced = (trained_state(make(ALL_CASES[name], "cpu", tool), 7) for tool in (Graphs(), Traced()))

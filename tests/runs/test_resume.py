@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 
 import fastrl
 from fastrl import RunError, UsageError
-from fastrl.runs import archive
+from fastrl.runs import archive, loop
 from fastrl.runs.folder import RunFolder, read_metrics
 
 SMALL_Q = {"warmup_steps": 200, "capacity": 700, "eval_every": 0, "report_every": 160}
@@ -102,12 +102,12 @@ def test_a_run_stopped_in_its_last_evaluation_can_be_completed():
     assert summary["env_steps"] == 32 and summary["eval_return"] > 2
 
 
-def test_the_best_policy_is_kept_beside_the_latest():
-    run = fastrl.train("dqn", "CartPole-v1", steps=6400, eval_every=320, lr=0.03, quiet=True)
-    metrics = read_metrics(run.path)
-    best = int(np.nanargmax(metrics["eval_return"]))
-    assert run.summary["best_eval_return"] == pytest.approx(metrics["eval_return"][best]) != run.summary["eval_return"]
-    then = fastrl.train("dqn", "CartPole-v1", steps=int(metrics["env_steps"][best]), lr=0.03, quiet=True)
+def test_the_best_policy_is_kept_beside_the_latest(monkeypatch):
+    scores = iter([1.0, 9.0, 2.0, 0.0])
+    monkeypatch.setattr(loop, "evaluate", lambda *_: np.array([next(scores)]))
+    run = fastrl.train("dqn", "CartPole-v1", steps=4800, eval_every=1600, quiet=True)
+    assert (run.summary["best_eval_return"], run.summary["eval_return"]) == (9, 2)
+    then = fastrl.train("dqn", "CartPole-v1", steps=3200, eval_every=0, quiet=True)
     assert fastrl.load(run.path, best=True)._actor.online.params.equal(fastrl.load(then.path)._actor.online.params)
 
 

@@ -38,7 +38,7 @@ class Agent:
         self.env = context.make_env(num_envs, threads=env_threads, life_loss=config.life_loss)
 
         self._static = not kernels.serve(device)  # on a GPU, doing needless work beats asking whether it is needed
-        self._act, self._step_learner = context.graphs(self._choose), context.graphs(self._train_on_batch)
+        self._act, self._step_learner = context.graphs(self._choose), context.graphs(self._train_on_batch, trains=True)
         self._store = context.graphs(self._remember) if self.memory.resident else self._remember
 
         self._stream = context.stream("explore")

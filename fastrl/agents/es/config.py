@@ -50,6 +50,7 @@ _CLASSIC = {
     "sigma": 0.05, "shaping": "log-rank", "optimizer": "sgd", "lr": 0.1,
 }
 _CONTROL = {"default_steps": 2_000_000, "eval_every": 100_000, "report_every": 50_000}
+_SMALL = {"activation": "relu", "population": 128, "sigma": 0.2, "lr": 0.1, "weight_decay": 0.005}
 _LOCOMOTION = {"net": "linear", "bias": False, "population": 128, "sigma": 0.05, "lr": 0.03, "eval_every": 200_000}
 _FEW_JOINTS = _LOCOMOTION | {"normalize": False, "population": 16, "sigma": 0.3, "lr": 0.2, "eval_every": 50_000}
 _PIXELS = {"population": 40, "sigma": 0.05, "lr": 0.01, "default_steps": 5_000_000, "eval_every": 250_000}
@@ -64,6 +65,8 @@ def defaults(spec: "Spec", classic: bool, given: dict[str, Any]) -> dict[str, An
         settings |= {"population": 1024, "normalize": False, "eval_episodes": 200}
     elif not classic and not spec.discrete and spec.shape[0] >= 8 and given.get("net", "linear") == "linear":
         settings |= _LOCOMOTION if spec.action_size > 2 else _FEW_JOINTS
+    elif not classic and (spec.discrete or spec.shape[0] < 8):
+        settings |= _SMALL
     if classic:
         settings |= _CLASSIC
     if (settings | given).get("net") == "conv-lstm":

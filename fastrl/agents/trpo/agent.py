@@ -54,7 +54,7 @@ class Agent:
         self._side_by_side = config.critic and isinstance(self.actor.model, MlpModel) and context.threads > 1
         self.threads, self.updates = context.threads // (1 + self._side_by_side), 0
         self._stream, self._sample = context.stream("explore"), context.graphs(self.actor.sample)
-        self._natural_step = context.graphs(lambda *batch: update.natural_step(self.actor, config, *batch))
+        self._natural_step = context.graphs(lambda *batch: update.natural_step(self.actor, config, *batch), trains=True)
         self._report: dict[str, Any] = {}
 
     def iterate(self) -> None:

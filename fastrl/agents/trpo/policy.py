@@ -72,7 +72,7 @@ class Critic:
             self.config, self.model = config, make_model(_network(config, shape, 1, last_gain=0.0), device)
         self.optimizer = Optimizer("adam", self.model.params, self.model.grad, config.critic_lr)
         self._units = torch.tensor([0.0, 1.0], device=device)  # the mean and the spread
-        self._stream, self._epoch = context.stream("shuffle"), context.graphs(self._shuffled_pass)
+        self._stream, self._epoch = context.stream("shuffle"), context.graphs(self._shuffled_pass, trains=True)
 
     def __call__(self, x: Tensor) -> Tensor:
         return torch.addcmul(self._units[0], self.model(x)[:, 0], self._units[1])
