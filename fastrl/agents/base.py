@@ -49,7 +49,7 @@ class Stateful(Protocol):
 
 
 class Actor(Stateful, Protocol):
-    """The greedy policy. Its state is all that acting needs."""
+    """The greedy policy. Its state is a copy of all that acting needs."""
 
     def act(self, obs: Tensor) -> Tensor: ...
 

@@ -22,6 +22,10 @@ class Encoder(nn.Module):
     def update(self, obs: Tensor) -> None:
         """Learns from a batch of observations. Encoding alone never does."""
 
+    def state_dict(self) -> dict[str, Tensor]:  # type: ignore[override]
+        """A copy, as a model's is."""
+        return {name: buffer.clone() for name, buffer in self.named_buffers()}
+
     def __call__(self, obs: Tensor) -> Tensor:
         return self.forward(obs)  # nn.Module's hooks would cost more than most encodings
 

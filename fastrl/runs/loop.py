@@ -1,7 +1,6 @@
 """The one training loop. Budgets, evaluation, reports and checkpoints live here, for every agent."""
 
 import contextlib
-import copy
 import math
 from collections.abc import Callable
 from typing import Any
@@ -113,7 +112,7 @@ class Loop:
             return
         self._eval_return, self._evaluated_at = float(returns.mean()), self.agent.env.steps
         if not self._eval_return <= self._best_return:
-            self._best_return, self._unsaved_best = self._eval_return, copy.deepcopy(actor.state_dict())
+            self._best_return, self._unsaved_best = self._eval_return, actor.state_dict()
         if self._reached_target():
             self.stopped = "target"
 
