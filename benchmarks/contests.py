@@ -115,7 +115,9 @@ def share(name, agent, env, aim, window, note="", **options):
 
 
 def tenfold(title, option, small, aim=None, **shared):
-    large, small = (ours("loop_rate", f"{size:,}", **{option: size}, **shared) for size in (10 * small, small))
+    large, small = (
+        ours("loop_rate", f"{size:,}", window=0.3, **{option: size}, **shared) for size in (10 * small, small)
+    )
     return Contest("tenfold", f"{title} {large.label}", "steps/s", large, small, aim)
 
 
@@ -128,7 +130,8 @@ TABLES = {
             other=peer("plain torch", "plain.fruit_seconds", seeds=3)),
         race("cartpole", "dqn", "CartPole-v1", 475, 10, "SB3", "dqn_cartpole", 5, 2000),
         solo("cartpole", "dqn", "CartPole-v1", 475, 5, 60, note=", envpool, rank", backend="envpool", replay="rank"),
-        solo("pong", "dqn", "Pong-v5", 18, 3, 600, 300, eval_every=50_000),
+        *(solo(f"pong-{seed}", "dqn", "Pong-v5", 18, 1, 600, 300, f", seed {seed}", first_seed=seed, eval_every=50_000)
+          for seed in range(3)),
         race("pendulum", "trpo", "Pendulum-v1", -200, 15, "sb3-contrib", "trpo_pendulum", 5, 4096),
         race("cheetah", "trpo", "HalfCheetah-v5", 1500, 6, "sb3-contrib", "trpo_cheetah", 3, 20_480),
         race("swimmer", "es", "Swimmer-v5", 300, 3, "sb3-contrib ARS", "ars_swimmer", 3, 50_000),
@@ -152,8 +155,8 @@ TABLES = {
         share("trpo-share", "trpo", "Hopper-v5", 70, 2),
         share("es-share", "es", "HalfCheetah-v5", 80, 2),
         share("es-share", "es", "Hopper-v5", 80, 4),
-        share("es-pong", "es", "Pong-v5", 50, 0.1, ", conv-LSTM, rank 1", population=40, rank=1, episode_cap=300),
-        share("es-pong", "es", "Pong-v5", None, 0.1, ", conv-LSTM, full rank", population=40, rank=0, episode_cap=300),
+        share("es-pong", "es", "Pong-v5", 50, 0.1, ", conv-LSTM, rank 1", population=40, rank=1, episode_cap=200),
+        share("es-pong", "es", "Pong-v5", None, 0.1, ", conv-LSTM, full rank", population=40, rank=0, episode_cap=200),
     ],
     "inside": [
         Contest("inside", f"`{agent}`, {env}", "%", ours("time_inside_envpool", agent=agent, env=env))

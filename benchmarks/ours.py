@@ -37,9 +37,10 @@ def _summary(agent, env, **options):
     return summary
 
 
-def time_to_score(agent, env, score, seeds, seconds, **options):
+def time_to_score(agent, env, score, seeds, seconds, first_seed=0, **options):
     """`train_seconds` of whole runs, the final save included."""
-    runs = [_summary(agent, env, target_return=score, seconds=seconds, seed=seed, **options) for seed in range(seeds)]
+    options |= {"target_return": score, "seconds": seconds}
+    runs = [_summary(agent, env, seed=first_seed + index, **options) for index in range(seeds)]
     return [run["train_seconds"] if run["reached_target"] else math.inf for run in runs]
 
 
@@ -96,7 +97,7 @@ def share_of_bare_rate(agent, env, window, **options):
         iteration()
         with ceilings.bare_env(context, trained.env.num_envs) as bare:
             rate(bare, 0.5)
-            pairs = [(rate(iteration, window), rate(bare, 1.0)) for _ in range(5)]
+            pairs = [(rate(iteration, window), rate(bare, 0.7)) for _ in range(3)]
     print(
         "    steps/s of the loop and of the bare env:",
         np.median(pairs, 0).round(),
