@@ -22,8 +22,8 @@ class RandomPlay(Memoryless):
     def __init__(self, actions):
         self.actions, self.generator = actions, torch.Generator().manual_seed(0)
 
-    def act(self, obs):
-        return torch.randint(self.actions, (len(obs),), generator=self.generator)
+    def decide(self, obs, state):
+        return torch.randint(self.actions, (len(obs),), generator=self.generator), None
 
 
 def main():

@@ -22,8 +22,8 @@ from fastrl.phases import Phases
 from fastrl.replay import RankSampler
 from fastrl.replay.storage import Layout, Storage
 from fastrl.runs import archive
+from fastrl.runs.build import build
 from fastrl.runs.config import resolve
-from fastrl.runs.start import build
 
 
 def _summary(agent, env, **options):
@@ -238,7 +238,7 @@ _FIRST_UPDATE = """
 import os, sys
 from fastrl.runs import loop
 from fastrl.runs.config import resolve
-from fastrl.runs.start import build
+from fastrl.runs.build import build
 with build(resolve(sys.argv[1], {"env": sys.argv[2]})) as (_, agent):
     while not agent.updates:
         agent.iterate()

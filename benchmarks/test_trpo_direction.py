@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from fastrl.agents.trpo import maths, update
+from fastrl.runs.build import build
 from fastrl.runs.config import resolve
-from fastrl.runs.start import build
 
 theirs = pytest.importorskip("sb3_contrib.trpo.trpo")
 

@@ -13,16 +13,24 @@ from fastrl.errors import RunError, UsageError
 if TYPE_CHECKING:
     from fastrl.runs.policy import Policy, load
     from fastrl.runs.start import Run, resume, train
+    from fastrl.views.export import export
 
 __version__ = "0.1.0"
-__all__ = ["Policy", "Run", "RunError", "UsageError", "load", "resume", "train"]
+__all__ = ["Policy", "Run", "RunError", "UsageError", "export", "load", "resume", "train"]
 
-_HOMES = {"Policy": "policy", "load": "policy", "Run": "start", "resume": "start", "train": "start"}
+_HOMES = {
+    "Policy": "runs.policy",
+    "load": "runs.policy",
+    "Run": "runs.start",
+    "resume": "runs.start",
+    "train": "runs.start",
+    "export": "views.export",
+}
 
 
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
-        return getattr(importlib.import_module(f"fastrl.runs.{_HOMES[name]}"), name)
+        return getattr(importlib.import_module(f"fastrl.{_HOMES[name]}"), name)
     if name in ("noise", "replay"):
         return importlib.import_module(f"fastrl.{name}")
     raise AttributeError(f"module 'fastrl' has no attribute {name!r}")

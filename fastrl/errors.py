@@ -1,7 +1,9 @@
 """The two kinds of failure that fastrl explains in one message."""
 
 import difflib
+import importlib
 from collections.abc import Iterable
+from typing import Any
 
 
 class UsageError(ValueError):
@@ -17,3 +19,11 @@ def suggest(name: str, known: Iterable[str], count: int = 3) -> str:
     folded = {candidate.lower(): candidate for candidate in known}
     near = difflib.get_close_matches(name.lower(), folded, n=count)
     return f" Did you mean {' or '.join(folded[match] for match in near)}?" if near else ""
+
+
+def require(module: str, extra: str) -> Any:
+    """Imports a module that one of the package's extras provides."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UsageError(f"This needs the {extra} extra ({error}). In the checkout: pip install '.[{extra}]'") from None

@@ -68,7 +68,7 @@ def _convert(field: dataclasses.Field, value: Any) -> Any:
         return value
     if get_origin(expected) is tuple:
         items = value if isinstance(value, list | tuple) else [value]
-        return tuple(_number(field, item, whole=True) for item in items)
+        return tuple(str(item) if get_args(expected)[0] is str else _number(field, item, whole=True) for item in items)
     if get_origin(expected) is dict:
         return _table(name, value)
     if expected in (int, float):

@@ -37,6 +37,10 @@ class Stream:
     def _next(self) -> Tensor:
         return self._state.copy_(random_bits(self._state, _SUCCESSOR))
 
+    def branch(self, index: int) -> None:
+        """Leaves this stream for one of many that are unrelated to it and to each other."""
+        self._state.copy_(random_bits(self._state, _SUCCESSOR - 1 - index))
+
     def integers(self, high: int, count: int) -> Tensor:
         """int64 in [0, high), for `high` up to 2**31."""
         if self._array is not None:

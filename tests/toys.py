@@ -9,8 +9,8 @@ import torch
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
+from fastrl.runs.build import build
 from fastrl.runs.config import resolve
-from fastrl.runs.start import build
 
 CPU = torch.device("cpu")
 MODES = list(AutoresetMode)

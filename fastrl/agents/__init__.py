@@ -16,6 +16,7 @@ class Family(NamedTuple):
     config: type
     # (spec, classic, settings given) -> settings that differ from the config's own defaults, the run's included
     defaults: Callable[..., dict[str, Any]]
+    splits: bool = False  # whether ranks can share one run
 
     def module(self) -> Any:
         """The module with the family's `Agent` and `Actor`."""
@@ -25,8 +26,8 @@ class Family(NamedTuple):
 AGENTS = {
     "dqn": Family("Dueling double DQN with prioritized replay", "dqn", dqn.QConfig, dqn.dqn_defaults),
     "bootdqn": Family("Bootstrapped DQN with randomized priors", "dqn", dqn.QConfig, dqn.bootdqn_defaults),
-    "trpo": Family("Trust region policy optimization", "trpo", trpo.TrpoConfig, trpo.defaults),
-    "es": Family("Evolution Strategies with batched noise", "es", es.EsConfig, es.defaults),
+    "trpo": Family("Trust region policy optimization", "trpo", trpo.TrpoConfig, trpo.defaults, splits=True),
+    "es": Family("Evolution Strategies with batched noise", "es", es.EsConfig, es.defaults, splits=True),
 }
 
 

@@ -1,6 +1,7 @@
 """What the training loop gives an agent, and what it asks of one."""
 
 import dataclasses
+from abc import abstractmethod
 from typing import Any, Protocol
 
 import torch
@@ -12,6 +13,7 @@ from fastrl.envs.spec import Spec
 from fastrl.errors import UsageError
 from fastrl.graphs import Graphs
 from fastrl.phases import Phases
+from fastrl.ranks import Ranks
 from fastrl.seeding import Stream, derive
 
 
@@ -26,10 +28,15 @@ class Context:
     subprocesses: bool = False
     phases: Phases = dataclasses.field(default_factory=Phases)
     graphs: Graphs = dataclasses.field(default_factory=Graphs)
+    ranks: Ranks = dataclasses.field(default_factory=Ranks)
+
+    def _own_seed(self, purpose: str) -> int:
+        """No two ranks explore alike or meet the same episodes."""
+        return derive(self.seed, f"{purpose} on rank {self.ranks.rank}" if self.ranks.rank else purpose)
 
     def make_env(self, num_envs: int, purpose: str = "train", **options: Any) -> BatchedEnv:
         options = {"threads": self.threads, "subprocesses": self.subprocesses, "graphs": self.graphs} | options
-        return self.source.make(num_envs, derive(self.seed, purpose), self.device, **options)
+        return self.source.make(num_envs, self._own_seed(purpose), self.device, **options)
 
     def float_precision(self, what: str) -> str:
         """The precision of a network that has no bf16 path."""
@@ -38,7 +45,7 @@ class Context:
         return "float32" if self.precision == "auto" else self.precision
 
     def stream(self, purpose: str) -> Stream:
-        return Stream(derive(self.seed, purpose), self.device)
+        return Stream(self._own_seed(purpose), self.device)
 
 
 class Stateful(Protocol):
@@ -53,6 +60,12 @@ class Actor(Stateful, Protocol):
 
     def act(self, obs: Tensor) -> Tensor: ...
 
+    def decide(self, obs: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """`act` as a pure function, for export: the actions and the next recurrent state."""
+
+    def blank_state(self, rows: int) -> Tensor | None:
+        """The recurrent state at an episode's start."""
+
     def reset(self, mask: Tensor | None = None) -> None:
         """Clears recurrent state: of the rows in `mask`, or of all."""
 
@@ -62,6 +75,15 @@ class Actor(Stateful, Protocol):
 
 class Memoryless:
     """For an actor with no recurrent state."""
+
+    def act(self, obs: Tensor) -> Tensor:
+        return self.decide(obs, None)[0]
+
+    @abstractmethod
+    def decide(self, obs: Tensor, state: Tensor | None) -> tuple[Tensor, None]: ...
+
+    def blank_state(self, rows: int) -> None:
+        return None
 
     def reset(self, mask: Tensor | None = None) -> None:
         pass
@@ -86,7 +108,7 @@ class ActionFrame:
 
 
 class Agent(Stateful, Protocol):
-    env: BatchedEnv  # counts the steps and logs the episodes
+    env: BatchedEnv  # counts the steps, of all ranks, and logs the episodes
     updates: int
     precision: str  # what it computes in
     threads: int  # torch's share of the budget

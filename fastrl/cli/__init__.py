@@ -6,12 +6,25 @@ import sys
 from collections.abc import Sequence
 
 import fastrl
+from fastrl.cli import saved, surveys, training
 from fastrl.errors import RunError, UsageError, suggest
+
+# Each takes the words after its name.
+COMMANDS = {
+    "train": training.train,
+    "resume": training.resume,
+    "sweep": training.sweep,
+    "eval": saved.evaluate,
+    "play": saved.play,
+    "plot": saved.plot,
+    "export": saved.export,
+    "envs": surveys.envs,
+    "bench": surveys.bench,
+    "profile": surveys.profile,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    from fastrl.cli.commands import COMMANDS
-
     name, *args = (sys.argv[1:] if argv is None else argv) or ["--help"]
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

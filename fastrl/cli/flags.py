@@ -2,15 +2,23 @@
 
 import dataclasses
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import tyro
 
 from fastrl import options
 from fastrl.agents import AGENTS, family
 from fastrl.errors import UsageError
+from fastrl.options import option
+
+T = TypeVar("T")
 
 _METAVARS = {int: "N", float: "X", str: "TEXT", tuple: "N [N ...]", dict: "KEY=VALUE [...]"}
+
+
+@dataclasses.dataclass
+class FileFlag:
+    config: str | None = option(None, "A TOML file of options. Flags win over it.")
 
 
 def parse(
@@ -26,7 +34,8 @@ def parse(
             flags.append((name, Annotated[tyro.conf.Positional[str], argument]))
     for field in fields:
         kind = options.kind(field)
-        metavar = "|".join(get_args(kind)) if get_origin(kind) is Literal else _METAVARS.get(get_origin(kind) or kind)
+        shown = "TEXT [TEXT ...]" if kind == tuple[str, ...] else _METAVARS.get(get_origin(kind) or kind)
+        metavar = "|".join(get_args(kind)) if get_origin(kind) is Literal else shown
         words: Any = bool if kind is bool else list[str] if get_origin(kind) in (tuple, dict) else str
         flag = tyro.conf.arg(help=field.metadata["help"], metavar=metavar, help_behavior_hint="")
         flags.append((field.name, Annotated[words | None, tyro.conf.DisallowNone, flag], None))
@@ -34,6 +43,12 @@ def parse(
         dataclasses.make_dataclass("Flags", flags), prog=f"fastrl {prog}", description=description, args=args
     )
     return {name: value for name, value in vars(parsed).items() if value is not None}
+
+
+def parse_into(config: type[T], prog: str, description: str, args: Sequence[str], positional: str) -> tuple[Any, T]:
+    """For a command with one positional argument and one dataclass of flags."""
+    flags = parse(prog, description, args, options.fields(config).values(), positional)
+    return flags.pop(positional.removesuffix("...")), options.build(config, options.check(flags, config))
 
 
 def parse_agent(prog: str, description: str, args: Sequence[str], *configs: type) -> tuple[str, dict[str, Any]]:

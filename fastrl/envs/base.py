@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -61,6 +62,10 @@ class BatchedEnv(ABC):
         self.steps = steps
         return step.obs[rows], step.reward[rows], step.done[rows]
 
+    @abstractmethod
+    def picture(self) -> np.ndarray:
+        """[H, W, 3] uint8: the first env after a `reset` or `step_rows`, if it was made with `render`."""
+
     def on_host(self, step: Step) -> Step:
         """The latest step, in host memory."""
         return Step(*(None if part is None else part.cpu() for part in step))  # type: ignore[arg-type]
@@ -70,9 +75,13 @@ class BatchedEnv(ABC):
 
     def load_state_dict(self, state: dict[str, Any]) -> Tensor | None:
         """Returns the observations to go on from, or None if the backend cannot restore episodes and needs a reset."""
-        self.steps = state["steps"]
+        self.resume_at(state["steps"])
         self.episodes.load_state_dict(state["episodes"])
         return None
+
+    def resume_at(self, steps: int) -> None:
+        """Counts on from `steps`. The next reset brings other episodes than those that the run began with."""
+        self.steps = steps
 
     def close(self) -> None:  # noqa: B027
         """Releases threads and processes."""

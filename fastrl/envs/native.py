@@ -42,14 +42,11 @@ class NativeEnv(BatchedEnv):
     def seed(self, seed: int) -> None:
         self.streams.copy_(random_bits(mix(torch.tensor(seed)), torch.arange(self.num_envs)))
 
-    def next_streams(self, paired: bool) -> Tensor:
-        """Takes the randomness of every env's next episode, for a caller that plays those episodes by itself."""
-        streams = self.streams.clone()
-        self.streams.copy_(random_bits(streams, _NEXT_EPISODE))
-        return streams[torch.arange(self.num_envs, device=self.device) // 2 * 2] if paired else streams
-
     def reset(self, paired: bool = False) -> Tensor:
-        self.state.copy_(torch.stack(self.task.rules.start(self.next_streams(paired), self.task.settings), 1))
+        streams = self.streams[torch.arange(self.num_envs, device=self.device) // 2 * 2] if paired else self.streams
+        self.state.copy_(torch.stack(self.task.rules.start(streams, self.task.settings), 1))
+        self.streams.copy_(random_bits(self.streams, _NEXT_EPISODE))
+        self._step.done.zero_()
         self.elapsed.zero_()
         self.episodes.running.zero_()
         return self._draw(self._step.obs)
@@ -98,6 +95,16 @@ class NativeEnv(BatchedEnv):
 
     def _draw(self, obs: Tensor) -> Tensor:
         return draw_tensors(obs, self.task, self.state)
+
+    def picture(self) -> np.ndarray:
+        from fastrl.envs.pictures import PICTURES
+
+        seen = self._step.final_obs if self._step.done[0] else self._step.obs
+        return np.asarray(PICTURES[self.spec.name](seen[0].cpu().numpy()))
+
+    def resume_at(self, steps: int) -> None:
+        super().resume_at(steps)
+        self.streams.copy_(random_bits(self.streams, -steps))
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"state": self.state, "elapsed": self.elapsed, "streams": self.streams}

@@ -5,8 +5,11 @@ transition. It finds lost lives from the life count: envpool's `episodic_life` w
 """
 
 import functools
+import json
 import os
 import re
+import subprocess
+import sys
 import warnings
 from types import ModuleType
 from typing import Any
@@ -87,6 +90,33 @@ def time_limit(name: str, kwargs: dict[str, Any]) -> int:
     return envpool.make_spec(translate(name)[0], **kwargs).config.max_episode_steps
 
 
+_DRAW_ONCE = """
+import json, sys, envpool
+pool = envpool.make_gymnasium(sys.argv[1], **json.loads(sys.argv[2]))
+pool.reset()
+pool.render()
+"""
+
+
+def for_rendering(name: str, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The settings of a pool that can draw. Without OpenGL, MuJoCo ends the process, so another process tries first."""
+    envpool, task, kwargs = library(), translate(name)[0], kwargs | {"render_mode": "rgb_array"}
+    assert envpool
+    if not type(envpool.make_spec(task)).__name__.startswith(("Atari", "CartPole", "Acrobot", "MountainCar", "Lunar")):
+        trial = subprocess.run(
+            [sys.executable, "-c", _DRAW_ONCE, task, json.dumps(kwargs)], capture_output=True, text=True
+        )
+        if trial.returncode:
+            said = [line for line in trial.stderr.splitlines() if line.strip()][-1:] or [
+                f"exit code {trial.returncode}"
+            ]
+            raise UsageError(
+                f"envpool cannot draw {name} on this machine ({said[0]}). MuJoCo needs OpenGL: on Debian or Ubuntu "
+                "without a GPU, install libegl1 and libgl1-mesa-dri."
+            )
+    return kwargs
+
+
 class PoolEnv(HostEnv):
     def __init__(
         self,
@@ -156,9 +186,12 @@ class PoolEnv(HostEnv):
         self.steps += len(ids)
         return self._next_obs(obs, rows), self._tensor(reward), self._tensor(terminated | truncated)
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        self._seed = derive(self._seed, f"after {self.steps}")  # not the episodes that the run began with
+    def picture(self) -> np.ndarray:
+        return self.pool.render()[0]
+
+    def resume_at(self, steps: int) -> None:
+        super().resume_at(steps)
+        self._seed = derive(self._seed, f"after {steps}")
         self._build(self._paired)
 
     def close(self) -> None:

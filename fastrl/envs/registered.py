@@ -24,10 +24,10 @@ def _actions(env: NativeEnv, actions: Any) -> torch.Tensor:
 
 
 class SingleEnv(gymnasium.Env):
-    metadata = {"render_modes": []}  # noqa: RUF012
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 25}  # noqa: RUF012
 
-    def __init__(self, name: str, render_mode: None = None, **kwargs: Any) -> None:
-        self.native = _native(name, 1, kwargs)
+    def __init__(self, name: str, render_mode: str | None = None, **kwargs: Any) -> None:
+        self.native, self.render_mode = _native(name, 1, kwargs), render_mode
         self.observation_space = self.native.task.observation_space
         self.action_space = self.native.task.action_space
 
@@ -41,6 +41,9 @@ class SingleEnv(gymnasium.Env):
         terminated, done = bool(step.terminated), bool(step.done)
         obs = (step.final_obs if done else step.obs).numpy()[0].copy()
         return obs, float(step.reward), terminated, done and not terminated, {}
+
+    def render(self) -> Any:
+        return self.native.picture() if self.render_mode == "rgb_array" else None
 
 
 class VectorEnv(gymnasium.vector.VectorEnv):

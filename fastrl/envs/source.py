@@ -33,7 +33,7 @@ class EnvSource:
     spec: Spec
     backend: str
     kwargs: dict[str, Any]
-    factory: Callable[[], Any] | None = None  # for the Gymnasium backend
+    factory: Callable[..., Any] | None = None  # for the Gymnasium backend
     fixed_size: int | None = None  # the size of a user's own vector env
     note: str = ""  # for the user, on how the backend was chosen
 
@@ -48,6 +48,7 @@ class EnvSource:
         life_loss: bool = False,
         subprocesses: bool = False,
         graphs: Graphs | None = None,
+        render: bool = False,
     ) -> BatchedEnv:
         """`time_limit`, unless 0, cuts episodes that the env's own limit would let run longer."""
         # A step holds a few copies of the observations; an emulator or a simulator holds about a megabyte.
@@ -61,8 +62,13 @@ class EnvSource:
             kwargs = dict(self.kwargs)
             if time_limit:
                 kwargs["max_episode_steps"] = min(time_limit, pool.time_limit(self.spec.name, kwargs))
+            if render:
+                kwargs = pool.for_rendering(self.spec.name, kwargs)
             return pool.PoolEnv(self.spec, kwargs, num_envs, seed, device, threads, life_loss)
         assert self.factory
+        if render:
+            drawing = _probe(self.spec.name, functools.partial(self.factory, render_mode="rgb_array"), self.kwargs)
+            return dataclasses.replace(self, factory=drawing.factory).make(num_envs, seed, device)
         if self.fixed_size:
             if time_limit:
                 raise UsageError("An episode cap cannot reach inside a vector env; give its envs a time limit.")
@@ -100,7 +106,7 @@ def find(env: str | Callable[..., Any], backend: str = "auto", kwargs: dict[str,
         raise UsageError(f"envpool has no env {env!r}.{suggest(env, pool.known_ids())}")
     task, implied = pool.translate(env)
     if implied:
-        source = _probe(env, functools.partial(_atari, f"ale_py:ALE/{task}", implied | kwargs), kwargs)
+        source = _probe(env, functools.partial(_atari, f"ale_py:ALE/{task}", **implied | kwargs), kwargs)
         source = dataclasses.replace(source, spec=dataclasses.replace(source.spec, stack=4))
     else:
         source = _probe(env, functools.partial(gymnasium.make, _gymnasium_id(env), **kwargs), kwargs)
@@ -154,7 +160,7 @@ def _probe(name: str, factory: Callable[[], Any], kwargs: dict[str, Any], twice:
         env.close()
 
 
-def _atari(name: str, kwargs: dict[str, Any]) -> gymnasium.Env:
+def _atari(name: str, **kwargs: Any) -> gymnasium.Env:
     """With envpool's preprocessing. It needs ale-py and OpenCV."""
     frames = gymnasium.wrappers.AtariPreprocessing(gymnasium.make(name, **kwargs | {"frameskip": 1}))
     return gymnasium.wrappers.FrameStackObservation(frames, 4)

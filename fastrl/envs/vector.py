@@ -13,7 +13,7 @@ from torch import Tensor
 from fastrl.envs.base import Step
 from fastrl.envs.host import HostEnv
 from fastrl.envs.spec import Spec
-from fastrl.errors import RunError
+from fastrl.errors import RunError, UsageError
 from fastrl.seeding import derive, seeds
 
 
@@ -90,9 +90,18 @@ class GymnasiumEnv(HostEnv):
         batch: Any = create_empty_array(space, len(rows))
         return self._observe(concatenate(space, raw, batch), rows)
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        self._seed = derive(self._seed, f"after {self.steps}")  # not the episodes that the run began with
+    def picture(self) -> np.ndarray:
+        try:
+            frames = self._envs.render()
+        except Exception as error:
+            raise UsageError(f"{self.spec.name} cannot be drawn: {type(error).__name__}: {error}") from error
+        if frames is None or np.ndim(frames[0]) != 3:
+            raise UsageError(f"{self.spec.name} cannot be drawn: its render() gives no image in rgb_array mode.")
+        return np.asarray(frames[0], np.uint8)
+
+    def resume_at(self, steps: int) -> None:
+        super().resume_at(steps)
+        self._seed = derive(self._seed, f"after {steps}")
 
     def close(self) -> None:
         if self._busy and isinstance(self._envs, AsyncVectorEnv):  # its own `close` would wait for a dead worker

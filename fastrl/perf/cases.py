@@ -16,8 +16,8 @@ from fastrl.envs.source import find
 from fastrl.envs.spec import Spec
 from fastrl.noise import fill_normal
 from fastrl.perf.measure import Work
+from fastrl.runs.build import build
 from fastrl.runs.config import resolve
-from fastrl.runs.start import build
 
 SAMPLER_SLOTS = 2**20
 

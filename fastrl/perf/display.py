@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from fastrl.perf.bench import AXES
-from fastrl.runs.archive import replacing
+from fastrl.runs.files import replacing
 
 
 def short(x: float) -> str:

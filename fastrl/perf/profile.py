@@ -13,9 +13,9 @@ from fastrl.agents.base import Agent
 from fastrl.errors import UsageError
 from fastrl.perf.ceilings import ceilings
 from fastrl.phases import Phases
+from fastrl.runs.build import build
 from fastrl.runs.clock import Clock
 from fastrl.runs.config import Settings
-from fastrl.runs.start import build
 
 DEFAULT_SECONDS = 5.0
 _TRACE_SECONDS = 0.25  # a trace grows by tens of megabytes a second

@@ -1,10 +1,6 @@
 """Nested state in one safetensors file: tensors as they are, the rest as JSON. Reading it runs no code."""
 
-import contextlib
 import json
-import os
-import shutil
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,29 +8,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from fastrl.errors import RunError, UsageError
+from fastrl.errors import UsageError
+from fastrl.runs.files import replacing
 
 FORMAT = 1
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Gives a path to write to, which then replaces `path` in one step. A crash or a full disk leaves the old file."""
-    # A folder, because safetensors makes a temporary file of its own. The next write clears what a crash left in it.
-    partial = path.parent / ".partial" / path.name
-    try:
-        partial.parent.mkdir(exist_ok=True)
-        partial.touch()
-        usual_mode = partial.stat().st_mode
-        yield partial
-        partial.chmod(usual_mode)
-        with partial.open("r+b") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except (OSError, SafetensorError) as error:
-        raise RunError(f"Cannot write {path}, which is left as it was: {error}") from error
-    finally:
-        shutil.rmtree(partial.parent, ignore_errors=True)
 
 
 def save(path: Path, kind: str, state: dict[str, Any]) -> None:

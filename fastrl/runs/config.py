@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from fastrl.envs.source import EnvSource
 
 FUNCTION = "<function>"  # stands in a saved file for a setting that was Python code
+BUDGETS = ("steps", "seconds", "target_return")
+_UNSAVED = ("out", "quiet", "rank_timeout")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +49,8 @@ class RunConfig:
     threads: int | None = option(
         None, "For torch, envpool and kernels together; by default the usable CPUs.", low=1, high=1024
     )
+    rank_timeout: float = option(600.0, "Under torchrun, seconds that a rank waits for the others.", above=0, high=1e7)
+    tensorboard: bool = option(False, "Also write the reports as TensorBoard events in the run folder.")
     quiet: bool = option(False, "Print no progress.")
 
     def __post_init__(self) -> None:
@@ -70,7 +74,7 @@ class Settings:
     def table(self) -> dict[str, Any]:
         """What config.toml holds. The folder is left out, so that the file can repeat the run in another."""
         merged = {"agent": self.agent} | options.values(self.run) | options.values(self.config)
-        return {key: plain(value) for key, value in merged.items() if value is not None and key not in ("out", "quiet")}
+        return {key: plain(value) for key, value in merged.items() if value is not None and key not in _UNSAVED}
 
 
 def plain(value: Any) -> Any:
@@ -93,10 +97,12 @@ def read_file(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise UsageError(f"{path} is not UTF-8 TOML: {error}.") from None
 
 
-def resolve(agent: str, flags: dict[str, Any], file: str | os.PathLike[str] | None = None) -> Settings:
-    """Flags win over the file, and the file over the preset."""
+def resolve(
+    agent: str, flags: dict[str, Any], file: str | os.PathLike[str] | None = None, stored: dict[str, Any] | None = None
+) -> Settings:
+    """Flags win over the file, and the file over the preset. `stored` is the file's table, if it has been read."""
     chosen = family(agent)
-    stored = read_file(file) if file is not None else {}
+    stored = dict(stored or {}) if stored is not None or file is None else read_file(file)
     if (named := stored.pop("agent", agent)) != agent:
         raise UsageError(f"{file} is for the agent {named}, not {agent}.")
     flags = options.check(flags, RunConfig, chosen.config)
@@ -119,6 +125,6 @@ def resolve(agent: str, flags: dict[str, Any], file: str | os.PathLike[str] | No
     if source.fixed_size and given.setdefault("num_envs", source.fixed_size) != source.fixed_size:
         raise UsageError(f"num_envs is {given['num_envs']}, but the vector env has {source.fixed_size} envs.")
     merged = chosen.defaults(source.spec, given.get("preset") == "classic", given) | given | {"backend": source.backend}
-    if not given.keys() & {"steps", "seconds", "target_return"}:
+    if not given.keys() & set(BUDGETS):
         merged["steps"] = merged["default_steps"]
     return Settings(agent, options.build(RunConfig, merged), options.build(chosen.config, merged), source)

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from fastrl.runs.archive import replacing
+from fastrl.runs.files import replacing
 
 _LINES = {
     "return_mean": ("training, mean", "-"),

@@ -9,14 +9,14 @@ import time
 from pathlib import Path
 from typing import Any
 
-import filelock
 import tomli_w
 
 from fastrl.errors import RunError, UsageError
-from fastrl.runs.archive import replacing
+from fastrl.runs.files import replacing
 
 CONFIG, METRICS, SUMMARY, CURVE = "config.toml", "metrics.csv", "summary.json", "curve.png"
 POLICY, BEST, CHECKPOINT = "policy.safetensors", "best.safetensors", "checkpoint.safetensors"
+EVENTS, SWEEP = "tensorboard", "sweep.toml"
 
 
 def fresh_path(agent: str, env: str) -> Path:
@@ -35,7 +35,7 @@ def fresh_path(agent: str, env: str) -> Path:
 
 
 def refuse_existing(path: Path) -> None:
-    for name in (CONFIG, METRICS, SUMMARY, CURVE, POLICY, BEST, CHECKPOINT):
+    for name in (CONFIG, METRICS, SUMMARY, CURVE, POLICY, BEST, CHECKPOINT, SWEEP):
         if (path / name).exists():
             raise UsageError(f"{path} already holds a run ({name}). Choose another --out, or use `fastrl resume`.")
 
@@ -45,9 +45,11 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._lock = filelock.FileLock(path / ".lock", blocking=False)
 
     def __enter__(self) -> "RunFolder":
+        import filelock  # it loads asyncio, which `--help` should not wait for
+
+        self._lock = filelock.FileLock(self.path / ".lock", blocking=False)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock.acquire()
@@ -60,15 +62,15 @@ class RunFolder:
     def __exit__(self, *_: object) -> None:
         self._lock.release()
 
-    def _write(self, name: str, text: str) -> None:
+    def write(self, name: str, text: str) -> None:
         with replacing(self.path / name) as partial:
             partial.write_text(text, encoding="utf-8")
 
     def write_config(self, table: dict[str, Any]) -> None:
-        self._write(CONFIG, tomli_w.dumps(table))
+        self.write(CONFIG, tomli_w.dumps(table))
 
     def write_summary(self, summary: dict[str, Any]) -> None:
-        self._write(SUMMARY, json.dumps(summary, indent=2, ensure_ascii=False) + "\n")
+        self.write(SUMMARY, json.dumps(summary, indent=2, ensure_ascii=False) + "\n")
 
     def append_metrics(self, row: dict[str, float]) -> None:
         cells = ("" if math.isnan(x) else str(x) if isinstance(x, int) else f"{x:.7g}" for x in row.values())
@@ -82,11 +84,17 @@ class RunFolder:
         """Drops what was reported after the first `rows` rows, which a resumed run is about to report again."""
         path = self.path / METRICS
         lines = path.read_text(encoding="utf-8-sig").splitlines() if rows and path.exists() else []
-        self._write(METRICS, "".join(f"{line}\n" for line in lines[: rows + 1]))
+        self.write(METRICS, "".join(f"{line}\n" for line in lines[: rows + 1]))
 
 
 def read_metrics(path: Path) -> dict[str, list[float]]:
     """The columns of a run's metrics.csv, with NaN for empty cells."""
-    with (path / METRICS).open(encoding="utf-8-sig", newline="") as file:
-        rows = list(csv.DictReader(file))
-    return {name: [float(row[name] or "nan") for row in rows] for name in (rows[0] if rows else ())}
+    try:
+        lines = (path / METRICS).read_text(encoding="utf-8-sig").splitlines()
+        rows = [row for row in csv.DictReader(lines) if None not in row.values()]  # a kill may cut the last row short
+        columns = {name: [float(row[name] or "nan") for row in rows] for name in (rows[0] if rows else ())}
+    except (OSError, ValueError, TypeError) as error:
+        raise UsageError(f"Cannot read {path / METRICS}: {error}") from None
+    if rows and not columns.keys() >= {"env_steps", "train_seconds", "eval_return"}:
+        raise UsageError(f"{path / METRICS} lacks the comma-separated columns that fastrl wrote.")
+    return columns

@@ -9,10 +9,11 @@ from fastrl import machine, options
 from fastrl.agents.base import Agent, Context
 from fastrl.errors import RunError, UsageError
 from fastrl.runs import archive, policy
+from fastrl.runs.board import Board
 from fastrl.runs.clock import Clock
 from fastrl.runs.config import RunConfig, Settings
 from fastrl.runs.evaluate import MOST_ENVS, evaluate
-from fastrl.runs.folder import BEST, CHECKPOINT, POLICY, SUMMARY, RunFolder
+from fastrl.runs.folder import BEST, CHECKPOINT, EVENTS, POLICY, SUMMARY, RunFolder
 from fastrl.runs.progress import Progress
 
 Callback = Callable[[dict[str, float]], Any]
@@ -28,11 +29,17 @@ _FREE_TO_CHANGE = options.fields(RunConfig).keys() - {
 }
 
 
+class AlreadyFinished(UsageError):
+    """A run was resumed with no budget left."""
+
+
 class Loop:
-    def __init__(self, settings: Settings, context: Context, agent: Agent, folder: RunFolder, clock: Clock) -> None:
+    def __init__(
+        self, settings: Settings, context: Context, agent: Agent, folder: RunFolder, clock: Clock, board: Board
+    ) -> None:
         self.settings, self.context, self.agent, self.folder, self.clock = settings, context, agent, folder, clock
-        self.config = settings.run
-        self.stopped: str | None = None  # why; a signal handler may set it
+        self.config, self.board = settings.run, board
+        self.stopped: str | None = None  # why
         most = agent.env.num_envs if self.config.subprocesses else MOST_ENVS
         self._eval_env = context.make_env(min(self.config.eval_episodes, most), "evaluate")
         self._eval_env.reset()  # some backends build on their first reset, and that is start-up
@@ -41,6 +48,15 @@ class Loop:
         self._evaluated_at = -1
         self._unsaved_best: dict[str, Any] | None = None
         self._first_step, self._first_second = 0, 0.0  # where this process took over
+
+    def interrupt(self) -> None:
+        self.stopped = "signal"
+
+    def _going_on(self) -> bool:
+        """Any rank can stop them all, and the others only do so on a signal."""
+        if stops := self.context.ranks.total(int(self.stopped is not None)):
+            self.stopped = self.stopped or "signal"
+        return not stops
 
     def _spent(self) -> str | None:
         """The budget that has run out, if any."""
@@ -53,7 +69,7 @@ class Loop:
         steps = self.agent.env.steps
         closed = self._evaluated_at == steps and (self.folder.path / SUMMARY).exists()
         if closed and (self._spent() or self._reached_target()):
-            raise UsageError(
+            raise AlreadyFinished(
                 f"{self.folder.path} has finished, at step {steps:,}. To go on, give a larger total --steps or "
                 "--seconds, or a higher --target-return."
             )
@@ -61,6 +77,7 @@ class Loop:
     def run(self, progress: Progress, callback: Callback | None = None) -> None:
         """Trains until a budget, the target, the callback or a signal stops it, then saves."""
         self.folder.keep_metrics(self._rows)
+        self.board.open(self.folder.path / EVENTS, self.agent.env.steps)
         with self.clock.counting("train"):
             try:
                 self._train(progress, callback)
@@ -80,7 +97,7 @@ class Loop:
             self.stopped = self._spent() or "target"
             if self._evaluated_at != env.steps:
                 self._evaluate()
-        while not self.stopped:
+        while self._going_on():
             self.agent.iterate()
             self.context.phases.enter("loop")
             steps, seconds = env.steps, self.clock.seconds("train")
@@ -92,6 +109,7 @@ class Loop:
                 next_report = _after(steps, config.report_every)
                 row = self._row()
                 self.folder.append_metrics(row)
+                self.board.add(row)
                 self._rows += 1
                 if callback and callback(row) and not self.stopped:
                     self.stopped = "callback"
@@ -149,6 +167,7 @@ class Loop:
             "device": self.context.device.type,
             "precision": self.agent.precision,
             "threads": self.context.threads,
+            "ranks": self.context.ranks.size,
             "versions": machine.versions(),
         }
 

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from fastrl import options
 from fastrl.agents import family
 from fastrl.agents.base import Actor
-from fastrl.envs.source import find
+from fastrl.envs.source import EnvSource, find
 from fastrl.envs.spec import Spec
 from fastrl.errors import UsageError
 from fastrl.machine import pick_device, usable_cpus
@@ -73,15 +73,20 @@ def load(
     return Policy(actor, spec, settings, where)
 
 
-def score(path: str | os.PathLike[str], episodes: int, seed: int, best: bool = False) -> np.ndarray:
-    """The returns of a saved policy in the env that it was trained in."""
+def load_with_env(path: str | os.PathLike[str], best: bool) -> tuple[Policy, EnvSource]:
+    """A saved policy, and the env that it was trained in."""
     policy = load(path, best=best)
     settings = policy._settings
     if FUNCTION in (settings["env"], *settings["env_kwargs"].values()):
-        raise UsageError(f"The env of {path} was made by Python code. Evaluate it from Python, with fastrl.load.")
-    source = find(settings["env"], settings["backend"], settings["env_kwargs"])
+        raise UsageError(f"The env of {path} was made by Python code. Use the policy from Python, with fastrl.load.")
+    return policy, find(settings["env"], settings["backend"], settings["env_kwargs"])
+
+
+def score(path: str | os.PathLike[str], episodes: int, seed: int, best: bool = False) -> np.ndarray:
+    """The returns of a saved policy in its env."""
+    policy, source = load_with_env(path, best)
     env = source.make(min(episodes, MOST_ENVS), derive(seed, "score"), threads=usable_cpus())
     with contextlib.closing(env):
-        returns = evaluate(policy._actor, env, episodes, settings["eval_step_limit"])
+        returns = evaluate(policy._actor, env, episodes, policy._settings["eval_step_limit"])
     assert returns is not None
     return returns

@@ -1,4 +1,4 @@
-"""Progress on standard error: a live bar in a terminal or a notebook, and plain lines in a log."""
+"""Progress: a live bar in a terminal, one line that is rewritten in a notebook, and plain lines in a log."""
 
 import math
 import random
@@ -16,16 +16,18 @@ _BAR_SECONDS, _LINE_SECONDS = 0.25, 5.0
 class Progress:
     def __init__(self, title: str, quiet: bool) -> None:
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=quiet)
+        # rich's bar would need ipywidgets there, and a notebook paints standard error red.
+        self._notebook = self._console.is_jupyter and not quiet
         self._title, self._bar = title, None
-        if not quiet and (self._console.is_terminal or self._console.is_jupyter):
+        if not quiet and self._console.is_terminal and not self._notebook:
             text = progress.TextColumn("{task.description}", markup=False)
             self._bar = progress.Progress(progress.BarColumn(12), text, console=self._console, auto_refresh=False)
             self._task = self._bar.add_task("")
-        self._period = math.inf if quiet else _BAR_SECONDS if self._bar else _LINE_SECONDS
+        self._period = math.inf if quiet else _BAR_SECONDS if self._bar or self._notebook else _LINE_SECONDS
         self._next = time.perf_counter() + self._period
 
     def __enter__(self) -> "Progress":
-        self.say(self._title)
+        (print if self._notebook else self._console.print)(self._title)
         if self._bar:
             self._bar.start()
         return self
@@ -33,9 +35,8 @@ class Progress:
     def __exit__(self, *_: object) -> None:
         if self._bar:
             self._bar.stop()
-
-    def say(self, text: str) -> None:
-        self._console.print(text)
+        elif self._notebook:
+            print()
 
     def due(self) -> bool:
         return time.perf_counter() >= self._next
@@ -53,5 +54,7 @@ class Progress:
         if self._bar:
             total = None if fraction is None else 1.0
             self._bar.update(self._task, description="  ".join(parts), completed=fraction, total=total, refresh=True)
+        elif self._notebook:
+            print(f"\r{'  '.join(parts):<90}", end="", flush=True)
         else:
-            self.say("  ".join(parts))
+            self._console.print("  ".join(parts))

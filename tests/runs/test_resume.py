@@ -136,7 +136,7 @@ def test_a_full_disk_leaves_the_last_checkpoint():
             fastrl.resume("run", steps=3200, quiet=True)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert checkpoint("run")["agent"]["env"]["steps"] == 1600 and not Path("run/.partial").exists()
+    assert checkpoint("run")["agent"]["env"]["steps"] == 1600 and not list(Path("run").glob(".partial*"))
     run = fastrl.resume("run", steps=3200, quiet=True)
     assert read_metrics(run.path)["env_steps"] == list(range(160, 3201, 160))
 

@@ -100,12 +100,19 @@ class QFunction(Memoryless):
         assert self.prior is not None
         return self.config.prior_scale * self.q(self.prior(x))
 
-    def act(self, obs: Tensor) -> Tensor:
+    def _values(self, obs: Tensor) -> Tensor:
         x = self.encode(obs)
         q = self.q(self.online(x))
-        if self.prior:
-            q = q + self.prior_q(x)
+        return q + self.prior_q(x) if self.prior else q
+
+    def act(self, obs: Tensor) -> Tensor:
+        q = self._values(obs)
         return q[:, 0].argmax(-1) if self.config.heads == 1 else maths.vote(q, self._ties.uniform(len(q), q.shape[2]))
+
+    def decide(self, obs: Tensor, state: Tensor | None) -> tuple[Tensor, None]:
+        """With no chance to call on, a tied vote goes to the action with the higher mean value."""
+        q = self._values(obs)
+        return q[:, 0].argmax(-1) if self.config.heads == 1 else maths.vote(q, q.mean(1).softmax(-1)), None
 
     def _parts(self) -> dict[str, Any]:
         return {"encoder": self.encode, "online": self.online} | ({"prior": self.prior} if self.prior else {})

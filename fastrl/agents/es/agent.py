@@ -27,9 +27,13 @@ class Agent:
 
     def __init__(self, config: EsConfig, context: Context) -> None:
         self.config, self.phases, self.precision = config, context.phases, context.float_precision("es")
-        source, device, members = context.source, context.device, config.population + 1
-        if (source.fixed_size or members) < members:
-            raise UsageError(f"A population of {config.population} needs {members} envs, not {source.fixed_size}.")
+        source, device, self.ranks = context.source, context.device, context.ranks
+        own_pairs = self.ranks.share(config.population // 2 + 1, "pairs of members, counting the unperturbed policy")
+        self._own = range(2 * own_pairs.start, min(2 * own_pairs.stop, config.population + 1))
+        if (source.fixed_size or len(self._own)) < len(self._own):
+            raise UsageError(
+                f"A population of {config.population} needs {len(self._own)} envs, not {source.fixed_size}."
+            )
         self.actor = Actor(config, source.spec, device, context.seed)
         model = self.actor.model
         self.perturbation = Perturbation(model, config.rank)
@@ -37,16 +41,16 @@ class Agent:
 
         copies = 6 if callable(config.net) else 1  # a user's module runs on explicit weights
         pair_bytes = 4 * copies * self.perturbation.size + 64 * math.prod(source.spec.shape)
-        pairs = min(config.population // 2 + 1, config.chunk // 2 or max(1, free_memory(device) // 4 // pair_bytes))
+        pairs = min(len(own_pairs), config.chunk // 2 or max(1, free_memory(device) // 4 // pair_bytes))
         require_memory(pairs * pair_bytes, device, f"A chunk of {2 * pairs:,} members", "Lower --chunk, or set --rank.")
         self._noise = torch.empty(pairs, self.perturbation.size, device=device)
         self._held: tuple[int, int] | None = None  # the generation and the first pair of that noise
         self._scales = maths.member_scales(config.population, config.sigma, device)
         self._key = derive(context.seed, "noise") << 32
 
-        self.env = context.make_env(members)
-        self.rollout = make_rollout(self.actor, self.perturbation, self.env, context)
-        self.rollout.begin()
+        self.env = context.make_env(len(self._own))
+        self.rollout = make_rollout(self.actor, self.perturbation, self.env, context, self._own)
+        self.rollout.begin(0)
         # Idle torch threads spin, and would take the CPUs from envpool's threads and from the kernels'.
         self.threads = 1 if source.backend == "envpool" or isinstance(model, MlpModel) else context.threads
         self._noise_threads = context.threads
@@ -66,16 +70,28 @@ class Agent:
 
     def iterate(self) -> None:
         self.phases.enter("env")
-        self.rollout.begin()
+        self.rollout.begin(self.updates)
+        own, size, steps = self._own, 2 * len(self._noise), self.env.steps
         chunks = [
-            self.rollout.play(
-                first, self.noise(first // 2), self._scales[first : first + 2 * len(self._noise)], self.cap
-            )
-            for first in range(0, len(self._scales), 2 * len(self._noise))
+            self.rollout.play(index * size, self.noise(own[index * size] // 2), scales, self.cap)
+            for index, scales in enumerate(self._scales[own.start : own.stop].split(size))
         ]
         self.phases.enter("learn")
+        self.env.steps = steps  # a generation counts once every rank has played it
         returns, lengths, sums = zip(*chunks, strict=True)
-        self.learn(Outcome(torch.cat(returns), torch.cat(lengths), torch.stack(sums).sum(0)))
+        outcome = self._pooled(Outcome(torch.cat(returns), torch.cat(lengths), torch.stack(sums).sum(0)))
+        self.env.steps += int(outcome.lengths.sum())
+        self.learn(outcome)
+
+    def _pooled(self, own: Outcome) -> Outcome:
+        """The whole population's outcome, in one exchange. No weights or noise cross: each rank makes its own."""
+        if self.ranks.size == 1:
+            return own
+        episodes = own.returns.new_zeros(2, len(self._scales))
+        episodes[:, self._own.start : self._own.stop] = torch.stack([own.returns, own.lengths])
+        message = self.ranks.sum(torch.cat([episodes.flatten(), own.sums.flatten()]))
+        returns, lengths, sums = message.split([len(self._scales), len(self._scales), own.sums.numel()])
+        return Outcome(returns, lengths.long(), sums.view_as(own.sums))
 
     def gradient(self, utility: Tensor) -> Tensor:
         """The estimate of the gradient of utility [n], in the model's `grad`."""
@@ -91,7 +107,8 @@ class Agent:
         if not outcome.returns.isfinite().all():
             member = int((~outcome.returns.isfinite()).nonzero()[0])
             raise RunError(f"Member {member} of generation {self.updates + 1} had a NaN or infinite return.")
-        cost_gradient = self.gradient(maths.utilities(outcome.returns[:-1], config.shaping)).neg_()
+        fitness = outcome.returns.sub(outcome.lengths, alpha=config.step_cost)
+        cost_gradient = self.gradient(maths.utilities(fitness[:-1], config.shaping)).neg_()
         cost_gradient.add_(model.params, alpha=config.weight_decay)
         lr = config.lr * config.lr_decay**self.updates
         if config.optimizer == "adam":
@@ -123,7 +140,7 @@ class Agent:
 
     def metrics(self) -> dict[str, float]:
         assert self._last
-        returns, lengths = self._last.returns.cpu().numpy(), self._last.lengths.cpu().numpy()
+        returns = self._last.returns.cpu().numpy()
         perturbed, unperturbed = returns[:-1], returns[-1]
         return {
             "episodes": self.updates * len(returns),
@@ -133,16 +150,17 @@ class Agent:
             "return_worst": float(perturbed.min()),
             "unperturbed_return": float(unperturbed),
             "unperturbed_rank": 1 + int((perturbed > unperturbed).sum()),
-            "length_mean": float(lengths.mean()),
+            "length_mean": float(self._last.lengths.double().mean()),
             "episode_cap": self.cap,
         }
 
     def state_dict(self) -> dict[str, Any]:
-        parts: dict[str, Any] = {"actor": self.actor, "optimizer": self.optimizer, "env": self.env}
-        return {name: part.state_dict() for name, part in parts.items()} | {"counters": [self.updates, self.cap]}
+        """Nothing in it is a rank's own, so any number of ranks can go on from it."""
+        parts = {"actor": self.actor.state_dict(), "optimizer": self.optimizer.state_dict()}
+        return parts | {"env": {"steps": self.env.steps}, "counters": [self.updates, self.cap]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.actor.load_state_dict(state["actor"])
         self.optimizer.load_state_dict(state["optimizer"])
-        self.env.load_state_dict(state["env"])
+        self.env.resume_at(state["env"]["steps"])
         self.updates, self.cap = state["counters"]

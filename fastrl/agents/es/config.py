@@ -24,6 +24,7 @@ class EsConfig:
     sigma: float = option(0.1, "Standard deviation of the perturbations.", above=0)
     rank: int = option(0, "Rank of each layer's perturbation; 0 is full rank.", low=0, high=4096)
     shaping: Literal["log-rank", "centred"] = option("centred", "How ranks become utilities.")
+    step_cost: float = option(0.0, "Taken off each step's reward for ranking only; cancels a bonus for staying alive.")
     chunk: int = option(0, "Members held in memory at once, an even number; 0 picks what fits.", low=0)
 
     optimizer: Literal["sgd", "adam"] = option("adam", "The optimizer.")

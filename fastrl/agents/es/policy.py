@@ -44,6 +44,9 @@ class Actor:
     def act(self, obs: Tensor) -> Tensor:
         return self.respond(self.encode(obs))
 
+    def decide(self, obs: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        return self.transition(self.encode(obs), state, None)
+
     def respond(self, seen: Tensor, population: Population | None = None) -> Tensor:
         """Actions for encoded observations, from this policy or from each row's member of a population."""
         if self._state is None:

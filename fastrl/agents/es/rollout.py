@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,8 +15,10 @@ from fastrl.agents.es.policy import Actor
 from fastrl.envs.base import BatchedEnv
 from fastrl.envs.native import NativeEnv, draw_tensors
 from fastrl.envs.tasks import Task
+from fastrl.kernels.portable import mix, random_bits
 from fastrl.nets.mlp import MlpModel
 from fastrl.nets.population import Perturbation, Population
+from fastrl.seeding import derive
 
 _STEPS_BETWEEN_LOOKS = 32  # at whether any member is still playing, which makes the host wait for a GPU
 
@@ -30,18 +32,27 @@ class Outcome(NamedTuple):
 class Rollout:
     """Steps the env, dropping each member from the batch as its episode ends."""
 
-    def __init__(self, actor: Actor, perturbation: Perturbation, env: BatchedEnv, context: Context) -> None:
+    def __init__(self, actor: Actor, perturbation: Perturbation, env: BatchedEnv, context: Context, own: range) -> None:
+        """`env` has one instance for each of this rank's `own` members. `play` counts them from 0."""
         self.actor, self.perturbation, self.env, self.phases = actor, perturbation, env, context.phases
         self.context, self._by_member = context, isinstance(actor.model, MlpModel)
+        key, pairs = torch.tensor(derive(context.seed, "episodes")), torch.arange(own.start, own.stop) // 2
+        self._pair_keys = random_bits(mix(key), pairs).to(env.device)
 
-    def begin(self) -> None:
-        """Starts a generation. The two members of a pair meet the same episode."""
+    def _episode_streams(self, generation: int) -> Tensor:
+        """For built-in envs. Like its noise, a pair's episode depends on the seed and the generation alone."""
+        return random_bits(self._pair_keys, generation)
+
+    def begin(self, generation: int) -> None:
+        """The two members of a pair meet the same episode."""
+        if isinstance(self.env, NativeEnv):
+            self.env.streams.copy_(self._episode_streams(generation))
         self._obs = self.env.reset(paired=True)
 
     def play(self, first: int, noise: Tensor, scales: Tensor, cap: int) -> Outcome:
         """The episodes of the members from `first` on, which have these scales and their pairs this noise."""
         if first and not self.env.rows_are_independent:
-            self.begin()
+            self._obs = self.env.reset(paired=True)
         population = Population(self.perturbation, noise, scales)
         act, sums = self._kernel_step(population) if self._by_member else self._tensor_step(population)
         self.actor.reset()
@@ -115,8 +126,8 @@ class KernelRollout(Rollout):
 
     env: NativeEnv
 
-    def begin(self) -> None:
-        self._streams = self.env.next_streams(paired=True).numpy()
+    def begin(self, generation: int) -> None:
+        self._streams = self._episode_streams(generation).numpy()
 
     def play(self, first: int, noise: Tensor, scales: Tensor, cap: int) -> Outcome:
         self.phases.enter("episodes")
@@ -126,7 +137,6 @@ class KernelRollout(Rollout):
         episodes = (self._streams[first:], task.settings, min(cap, task.time_limit), returns, lengths)
         play, spaces = members.episode_kernel(task.rules), [members.Workspace.of(policy) for _ in range(threads)]
         kernels.parallel(lambda thread: play(policy, spaces[thread], *population, *episodes, thread, threads), threads)
-        self.env.steps += int(lengths.sum())
         return Outcome(torch.from_numpy(returns), torch.from_numpy(lengths), sums.sum(0))
 
 
@@ -135,12 +145,12 @@ class MaskedRollout(Rollout):
 
     env: NativeEnv
 
-    def __init__(self, actor: Actor, perturbation: Perturbation, env: BatchedEnv, context: Context) -> None:
-        super().__init__(actor, perturbation, env, context)
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self._chunks: dict[int, tuple[_Episodes, Callable[[], None]]] = {}
 
-    def begin(self) -> None:
-        self._streams = self.env.next_streams(paired=True)
+    def begin(self, generation: int) -> None:
+        self._streams = self._episode_streams(generation)
 
     def episodes(self, noise: Tensor, scales: Tensor) -> tuple["_Episodes", Callable[[], None]]:
         """Chunks of one size share their buffers and their graph, so `noise` must always be the same memory."""
@@ -157,7 +167,6 @@ class MaskedRollout(Rollout):
             step()
             if count % _STEPS_BETWEEN_LOOKS == 0 and not episodes.alive.any():
                 break
-        self.env.steps += int(episodes.outcome.lengths.sum())
         return Outcome(*(part.clone() for part in episodes.outcome))
 
 
@@ -192,10 +201,10 @@ class _Episodes:
         self.state.copy_(torch.where(self.alive[:, None], torch.stack(state, 1), self.state))
 
 
-def make_rollout(actor: Actor, perturbation: Perturbation, env: BatchedEnv, context: Context) -> Rollout:
+def make_rollout(actor: Actor, perturbation: Perturbation, env: BatchedEnv, context: Context, own: range) -> Rollout:
     kind = Rollout
     if isinstance(env, NativeEnv) and not kernels.serve(env.device):
         kind = MaskedRollout
     elif isinstance(env, NativeEnv) and isinstance(actor.model, MlpModel):
         kind = KernelRollout
-    return kind(actor, perturbation, env, context)
+    return kind(actor, perturbation, env, context, own)

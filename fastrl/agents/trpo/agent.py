@@ -1,5 +1,6 @@
 """The TRPO agent: collect a batch from all envs, take one policy step, fit the critic."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -13,7 +14,9 @@ from fastrl.agents.trpo.config import TrpoConfig
 from fastrl.agents.trpo.policy import Actor, Critic
 from fastrl.errors import RunError
 from fastrl.machine import require_memory
+from fastrl.nets.inputs import Normalizer
 from fastrl.nets.mlp import MlpModel
+from fastrl.ranks import alone
 
 __all__ = ["Actor", "Agent"]
 
@@ -41,27 +44,33 @@ class Agent:
 
     def __init__(self, config: TrpoConfig, context: Context) -> None:
         self.config, self.phases, self.precision = config, context.phases, context.float_precision("trpo")
-        spec, device, length = context.source.spec, context.device, -(-config.batch_steps // context.num_envs)
+        spec, device, self.ranks = context.source.spec, context.device, context.ranks
+        num_envs = context.source.fixed_size or len(self.ranks.share(context.num_envs, "envs"))
+        self._all_envs = context.num_envs * (self.ranks.size if context.source.fixed_size else 1)
+        length = -(-config.batch_steps // self._all_envs)
         each = 24 * math.prod(spec.shape) + 16 * (sum(config.hidden) + spec.action_size)
-        require_memory(
-            length * (context.num_envs * each + 5000), device, "A batch", "Lower --batch-steps or --num-envs."
-        )
+        require_memory(length * (num_envs * each + 5000), device, "A batch", "Lower --batch-steps or --num-envs.")
         self.actor = Actor(config, spec, device, context.seed)
         self.critic = Critic(config, self.actor.shape, context) if config.critic else None
-        self.env = context.make_env(context.num_envs, time_limit=config.episode_cap)
+        self.env = context.make_env(num_envs, time_limit=config.episode_cap)
         self.rollout = Rollout(length, self.env.reset(), spec.action_size, spec.discrete)
         # Small networks gain more from training side by side than from sharing out each product.
-        self._side_by_side = config.critic and isinstance(self.actor.model, MlpModel) and context.threads > 1
+        small = config.critic and isinstance(self.actor.model, MlpModel)
+        self._side_by_side = small and context.threads > 1 and self.ranks.size == 1  # exchanges must keep one order
         self.threads, self.updates = context.threads // (1 + self._side_by_side), 0
         self._stream, self._sample = context.stream("explore"), context.graphs(self.actor.sample)
-        self._natural_step = context.graphs(lambda *batch: update.natural_step(self.actor, config, *batch), trains=True)
+        self._average = alone  # over the present batch
+        self._natural_step = lambda *batch: update.natural_step(self.actor, config, *batch, self._average)
+        if self.ranks.size == 1:
+            self._natural_step = context.graphs(self._natural_step, trains=True)
         self._report: dict[str, Any] = {}
 
     def iterate(self) -> None:
-        before = self.env.episodes.totals.clone()
+        steps, before = self.env.steps, self.env.episodes.totals.clone()
         self.collect()
+        self.env.steps = steps + self.ranks.total(self.env.steps - steps)
         self.learn()
-        episodes, returns, lengths = self.env.episodes.totals - before
+        episodes, returns, lengths = self.ranks.sum(self.env.episodes.totals - before)
         self._report |= {
             "batch_episodes": episodes,
             "batch_return": returns / episodes,
@@ -86,23 +95,21 @@ class Agent:
                 rollout.valid[t] = step.valid
 
     def learn(self) -> None:
-        actor, rollout = self.actor, self.rollout
         self.phases.enter("advantages")
-        seen = rollout.obs[1:].flatten(0, 1)
         if not self.updates:  # the untrained policy all but ignores its inputs, so their units may change under it
-            actor.encode.update(seen)
+            self._update_normalizer()
         x, action, advantage, value = self.samples()
-        self._report = {
-            "explained_variance": maths.explained_variance(value, value + advantage) if self.critic else math.nan
-        }
+        average = self._average = self.ranks.averaging(len(x))
+        explained = maths.explained_variance(value, value + advantage, average) if self.critic else math.nan
+        self._report = {"explained_variance": explained}
 
         def improve_policy() -> None:
-            self._report |= self.improve(x, action, maths.standardize(advantage))._asdict()
+            self._report |= self.improve(x, action, maths.standardize(advantage, average))._asdict()
             self.phases.enter("critic")
 
         def fit_critic() -> None:
             if self.critic:
-                self.critic.fit(x, value + advantage, value)
+                self.critic.fit(x, value + advantage, value, average)
 
         if self._side_by_side:
             kernels.parallel(lambda part: (improve_policy, fit_critic)[part](), 2)
@@ -111,15 +118,24 @@ class Agent:
             fit_critic()
         self.phases.enter("normalise")
         if self.updates:
-            actor.encode.update(seen)
+            self._update_normalizer()
         self.updates += 1
+
+    def _update_normalizer(self) -> None:
+        if isinstance(normalizer := self.actor.encode, Normalizer):
+            seen = self.rollout.obs[1:]
+            normalizer.merge(len(seen) * self._all_envs, self.ranks.sum(normalizer.sums(seen.flatten(0, 1))))
 
     def improve(self, x: Tensor, action: Tensor, advantage: Tensor) -> update.Report:
         self.phases.enter("natural gradient")
         fisher_x = x[self._stream.permutation(len(x))[: math.ceil(self.config.fisher_fraction * len(x))]]
         old, step = self._natural_step(x, action, advantage, fisher_x)
         self.phases.enter("line search")
-        return update.line_search(self.actor, self.config, x, action, advantage, old, step)
+        config = self.config
+        if config.delta_halving:
+            slowing = 1 + self.env.steps / config.delta_halving
+            config, step = dataclasses.replace(config, delta=config.delta / slowing), step / math.sqrt(slowing)
+        return update.line_search(self.actor, config, x, action, advantage, old, step, self._average)
 
     def samples(self) -> tuple[Tensor, ...]:
         """Inputs, actions, advantages and values of the steps to learn from, flat."""
@@ -169,12 +185,18 @@ class Agent:
         return {"actor": self.actor, "stream": self._stream} | ({"critic": self.critic} if self.critic else {})
 
     def state_dict(self) -> dict[str, Any]:
-        state = {"env": self.env.state_dict(), "updates": self.updates}
+        state = {"env": self.env.state_dict(), "updates": self.updates, "ranks": self.ranks.size}
         return state | {name: part.state_dict() for name, part in self._parts().items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, part in self._parts().items():
             part.load_state_dict(state[name])
-        obs = self.env.load_state_dict(state["env"])
+        if state.get("ranks", 1) == self.ranks.size == 1:
+            obs = self.env.load_state_dict(state["env"])
+        else:  # only rank 0's envs and random numbers were saved
+            obs, log = None, self.env.episodes
+            self.env.resume_at(state["env"]["steps"])
+            log.load_state_dict(state["env"]["episodes"] | {"running": log.running})
+            self._stream.branch(self.ranks.rank)
         self.rollout.obs[-1] = self.env.reset() if obs is None else obs
         self.updates = state["updates"]

@@ -30,6 +30,7 @@ class TrpoConfig:
     critic_lr: float = option(2e-3, "The critic's learning rate.", low=0)
 
     delta: float = option(0.03, "Largest mean KL divergence of a step.", above=0)
+    delta_halving: int = option(0, "Steps after which delta is a half, then a third, and so on; 0 keeps it.", low=0)
     cg_iterations: int = option(10, "Most conjugate-gradient iterations.", low=1)
     cg_damping: float = option(0.1, "Added to the diagonal of the Fisher matrix.", low=0)
     cg_tolerance: float = option(1e-10, "Squared residual at which conjugate gradient stops.", low=0)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fastrl import kernels
+from fastrl.ranks import Average, alone
 
 
 def advantages(
@@ -42,15 +43,22 @@ def in_finished_episode(done: Tensor) -> Tensor:
     return done.flip(0).cumsum(0).flip(0) > 0
 
 
-def standardize(x: Tensor) -> Tensor:
+def var_mean(x: Tensor, average: Average = alone) -> tuple[Tensor, Tensor]:
+    """Over the samples of all ranks."""
+    variance, own_mean = torch.var_mean(x, correction=0)
+    mean = average(own_mean)
+    return average(variance + (own_mean - mean).square()), mean
+
+
+def standardize(x: Tensor, average: Average = alone) -> Tensor:
     """Mean 0 and deviation 1. Values that differ only by rounding become exact zeros."""
-    variance, mean = torch.var_mean(x.double(), correction=0)
+    variance, mean = var_mean(x.double(), average)
     deviation = variance.sqrt()
     return torch.where(deviation > 1e-7 * mean.abs(), (x - mean) / deviation, 0).float()
 
 
-def explained_variance(prediction: Tensor, target: Tensor) -> Tensor:
-    return 1 - (target - prediction).var(correction=0) / target.var(correction=0)
+def explained_variance(prediction: Tensor, target: Tensor, average: Average = alone) -> Tensor:
+    return 1 - var_mean(target - prediction, average)[0] / var_mean(target, average)[0]
 
 
 def conjugate_gradient(product: Callable[[Tensor], Tensor], b: Tensor, iterations: int, tolerance: float) -> Tensor:

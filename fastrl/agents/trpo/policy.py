@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fastrl.agents.base import ActionFrame, Context, Memoryless
+from fastrl.agents.trpo import maths
 from fastrl.agents.trpo.config import TrpoConfig
 from fastrl.envs.spec import Spec
 from fastrl.nets import torsos
@@ -15,6 +16,7 @@ from fastrl.nets.inputs import Normalizer, encoder_for
 from fastrl.nets.mlp import Mlp, make_model
 from fastrl.nets.model import seeded
 from fastrl.nets.optim import Optimizer
+from fastrl.ranks import Average, alone
 from fastrl.seeding import derive
 
 
@@ -51,9 +53,9 @@ class Actor(Memoryless):
         action = self.family.pick(self.model(self.encode(obs)), noise)
         return action, self.frame(action)
 
-    def act(self, obs: Tensor) -> Tensor:
+    def decide(self, obs: Tensor, state: Tensor | None) -> tuple[Tensor, None]:
         outputs = self.model(self.encode(obs))
-        return outputs.argmax(-1) if self.discrete else self.frame(outputs)
+        return outputs.argmax(-1) if self.discrete else self.frame(outputs), None
 
     def state_dict(self) -> dict[str, Any]:
         return {"encoder": self.encode.state_dict(), "model": self.model.state_dict()}
@@ -67,7 +69,7 @@ class Critic:
     """Predicts returns in units of their own spread, so that one learning rate suits rewards of any size."""
 
     def __init__(self, config: TrpoConfig, shape: tuple[int, ...], context: Context) -> None:
-        device = context.device
+        device, self.ranks = context.device, context.ranks
         with seeded(derive(context.seed, "critic")):
             self.config, self.model = config, make_model(_network(config, shape, 1, last_gain=0.0), device)
         self.optimizer = Optimizer("adam", self.model.params, self.model.grad, config.critic_lr)
@@ -77,19 +79,30 @@ class Critic:
     def __call__(self, x: Tensor) -> Tensor:
         return torch.addcmul(self._units[0], self.model(x)[:, 0], self._units[1])
 
-    def fit(self, x: Tensor, returns: Tensor, predicted: Tensor) -> None:
-        self._change_units(returns, (returns - predicted).mean())
+    def fit(self, x: Tensor, returns: Tensor, predicted: Tensor, average: Average = alone) -> None:
+        self._change_units(*maths.var_mean(returns, average), average((returns - predicted).mean()))
         targets = ((returns - self._units[0]) / self._units[1])[:, None]
         for _ in range(self.config.critic_epochs):
-            self._epoch(x, targets)
+            (self._epoch if self.ranks.size == 1 else self._joint_pass)(x, targets)
 
     def _shuffled_pass(self, x: Tensor, targets: Tensor) -> None:
         order = self._stream.permutation(len(x))
         self.model.regress(x[order], targets[order], self.config.critic_batch, self.optimizer)
 
-    def _change_units(self, returns: Tensor, mean_error: Tensor) -> None:
+    def _joint_pass(self, x: Tensor, targets: Tensor) -> None:
+        """Each rank supplies its share of every batch."""
+        samples = self.ranks.total(len(x))
+        batches = -(-samples // self.config.critic_batch)
+        for rows in self._stream.permutation(len(x)).tensor_split(batches):
+            self.model.grad.zero_()
+            if len(rows):
+                self.model.backward((self.model.forward(x[rows]) - targets[rows]) * (batches / samples))
+                self.model.forget()
+            self.ranks.sum(self.model.grad)
+            self.optimizer.step()
+
+    def _change_units(self, variance: Tensor, mean: Tensor, mean_error: Tensor) -> None:
         """Moves to this batch's units, and rescales the last layer so that predictions only lose their mean error."""
-        variance, mean = torch.var_mean(returns, correction=0)
         spread = (variance + (0.1 * mean).square()).sqrt()
         spread = torch.where(spread > 1e-8, spread, self._units[1])
         weight, bias = self.model.split(self.model.params)[-2:]

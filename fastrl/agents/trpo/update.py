@@ -1,4 +1,7 @@
-"""One trust-region step on a policy's flat parameters."""
+"""One trust-region step on a policy's flat parameters.
+
+Each rank has its own samples. `average` pools what they say, so all ranks take the same step.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,6 +12,7 @@ from torch import Tensor
 from fastrl.agents.trpo import maths
 from fastrl.agents.trpo.config import TrpoConfig
 from fastrl.agents.trpo.policy import Actor
+from fastrl.ranks import Average, alone
 
 
 class Report(NamedTuple):
@@ -26,24 +30,30 @@ def _pull_back(actor: Actor, by_output: Tensor, by_extra: Tensor) -> Tensor:
     return actor.model.grad
 
 
-def fisher_product(actor: Actor, x: Tensor, damping: float) -> Callable[[Tensor], Tensor]:
+def fisher_product(actor: Actor, x: Tensor, damping: float, average: Average = alone) -> Callable[[Tensor], Tensor]:
     """v -> (F + damping) v for the states `x`, as J' M J v from the activations of one forward pass."""
     model = actor.model
     distribution = actor.distribution(model.forward(x))
 
     def product(v: Tensor) -> Tensor:
-        return _pull_back(actor, *distribution.metric(model.jvp(v), v[model.size :])).add(v, alpha=damping)
+        return average(_pull_back(actor, *distribution.metric(model.jvp(v), v[model.size :]))).add(v, alpha=damping)
 
     return product
 
 
 def natural_step(
-    actor: Actor, config: TrpoConfig, x: Tensor, action: Tensor, advantage: Tensor, fisher_x: Tensor
+    actor: Actor,
+    config: TrpoConfig,
+    x: Tensor,
+    action: Tensor,
+    advantage: Tensor,
+    fisher_x: Tensor,
+    average: Average = alone,
 ) -> tuple[Any, Tensor]:
     """The present distribution, and the step whose KL the Fisher matrix puts at delta. It is 0 if there is none."""
     old = actor.distribution(actor.model.forward(x))
-    gradient = _pull_back(actor, *old.score(action, advantage / len(x))).clone()
-    product = fisher_product(actor, fisher_x, config.cg_damping)
+    gradient = average(_pull_back(actor, *old.score(action, advantage / len(x)))).clone()
+    product = fisher_product(actor, fisher_x, config.cg_damping, average)
     direction = maths.conjugate_gradient(product, gradient, config.cg_iterations, config.cg_tolerance)
     step = direction * (2 * config.delta / (direction @ product(direction))).sqrt()
     actor.model.forget()
@@ -51,18 +61,27 @@ def natural_step(
 
 
 def line_search(
-    actor: Actor, config: TrpoConfig, x: Tensor, action: Tensor, advantage: Tensor, old: Any, step: Tensor
+    actor: Actor,
+    config: TrpoConfig,
+    x: Tensor,
+    action: Tensor,
+    advantage: Tensor,
+    old: Any,
+    step: Tensor,
+    average: Average = alone,
 ) -> Report:
     """Takes the longest tried step that keeps within delta and raises the surrogate, or leaves the policy as it was."""
-    params, old_log_prob, entropy = actor.model.params, old.log_prob(action), float(old.entropy())
+    params, old_log_prob, entropy = actor.model.params, old.log_prob(action), float(average(old.entropy()))
     start = params.clone()
     tries = config.line_search_tries if step.any() else 0
     for attempt in range(tries):
         torch.add(start, step, alpha=config.line_search_shrink**-attempt, out=params)
         new = actor.distribution(actor.model(x))
         gain = (torch.expm1(new.log_prob(action) - old_log_prob) * advantage).mean()  # the surrogate less its old value
-        kl, gain = torch.stack([old.kl(new).mean(), gain]).tolist()
+        tried = params.clone()
+        params.copy_(start)  # were a rank to die now, these are the weights that would be saved
+        kl, gain = average(torch.stack([old.kl(new).mean(), gain])).tolist()
         if kl <= config.delta and gain > 0:
+            params.copy_(tried)
             return Report(kl, gain, attempt + 1, entropy)
-    params.copy_(start)
     return Report(0.0, 0.0, tries, entropy)

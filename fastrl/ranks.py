@@ -1,0 +1,110 @@
+"""The processes that torchrun starts for one run, and what they tell each other."""
+
+import atexit
+import contextlib
+import datetime
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fastrl.errors import RunError, UsageError
+
+Average = Callable[[Tensor], Tensor]  # from a mean over one rank's samples to the mean over everyone's
+
+
+def alone(mean: Tensor) -> Tensor:
+    """The `Average` of a single process."""
+    return mean
+
+
+def launched() -> int:
+    """How many ranks a launcher has started, this one included."""
+    return int(os.environ.get("WORLD_SIZE", 1)) if "MASTER_ADDR" in os.environ else 1
+
+
+class Ranks:
+    """This process's place in the run. All ranks must make the same exchanges in the same order.
+
+    Rank 0 leads: it evaluates, and it alone touches the run folder. With one rank, nothing is exchanged.
+    """
+
+    def __init__(self, rank: int = 0, size: int = 1) -> None:
+        self.rank, self.size = rank, size
+        self.neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if size > 1 else 1  # ranks on this machine
+
+    def share(self, count: int, what: str) -> range:
+        """This rank's part of `count` things."""
+        if count < self.size:
+            raise UsageError(f"{self.size} ranks cannot share {count} {what}. Ask for more, or start fewer ranks.")
+        return range(count * self.rank // self.size, count * (self.rank + 1) // self.size)
+
+    def take_gpu(self) -> None:
+        if self.size > 1:
+            if self.neighbours > (gpus := torch.cuda.device_count()):
+                raise UsageError(
+                    f"{self.neighbours} ranks cannot share {gpus} GPU(s). Start fewer, or use --device cpu."
+                )
+            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """In place."""
+        if self.size > 1:
+            with self._in_touch():
+                dist.all_reduce(tensor)
+        return tensor
+
+    def total(self, count: int) -> int:
+        return int(self.sum(torch.tensor(count))) if self.size > 1 else count
+
+    def averaging(self, samples: int) -> Average:
+        """Weighs each rank by the number of its samples."""
+        if self.size == 1:
+            return alone
+        weight = samples / self.total(samples)
+        return lambda mean: self.sum(mean * weight)
+
+    def from_leader(self, value: Any) -> Any:
+        """Rank 0's value, on every rank. It is how the others learn of files that are on another machine."""
+        box = [value]
+        if self.size > 1:
+            with self._in_touch():
+                dist.broadcast_object_list(box, 0, device=torch.device("cpu"))
+        return box[0]
+
+    @contextlib.contextmanager
+    def _in_touch(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            raise RunError(
+                f"Rank {self.rank} lost touch with another rank, which has failed, died or taken longer than "
+                f"--rank-timeout: {str(error).splitlines()[0]}"
+            ) from error
+
+
+@contextlib.contextmanager
+def joined(timeout: float) -> Iterator[Ranks]:
+    """Meets the other ranks, if there are any. The group outlives a run that succeeds, so that another can follow."""
+    if launched() == 1:
+        yield Ranks()
+        return
+    ranks = Ranks(int(os.environ["RANK"]), launched())
+    if not dist.is_initialized():
+        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
+        with ranks._in_touch():
+            dist.init_process_group(backend, timeout=datetime.timedelta(seconds=timeout))
+        atexit.register(_leave)
+    try:
+        yield ranks
+    except Exception:
+        _leave()  # which wakes the ranks that are waiting for this one
+        raise
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,0 +1,1 @@
+"""Many runs from one command: seeds and a grid of options, on this machine or on a Ray cluster."""

@@ -1,0 +1,59 @@
+"""One run of a sweep, wherever it is carried out."""
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from fastrl.errors import RunError, UsageError
+from fastrl.runs import start
+from fastrl.runs.config import BUDGETS, read_file
+from fastrl.runs.folder import CONFIG, SUMMARY
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    name: Path  # its folder, within the sweep's
+    table: dict[str, Any]  # what its config.toml is to hold
+
+    def check(self, folder: Path) -> None:
+        """Refuses a folder that holds some other run."""
+        stored = read_file(folder / CONFIG) if (folder / CONFIG).exists() else {}
+        for key, value in stored.items():
+            if key not in start.RESUME_OPTIONS and self.table.get(key) != value:
+                raise UsageError(
+                    f"{folder} has {key} = {value!r}, but this sweep asks for {self.table.get(key)!r}. "
+                    "Choose another --out."
+                )
+
+    def finished_summary(self, folder: Path) -> dict[str, Any] | None:
+        """The run's summary, if it has used up one of this job's budgets."""
+        try:
+            summary = json.loads((folder / SUMMARY).read_text(encoding="utf-8-sig"))
+        except (OSError, ValueError):
+            return None
+        used = (summary["env_steps"], summary["train_seconds"], summary["eval_return"])
+        pairs = [(amount, self.table.get(name)) for amount, name in zip(used, BUDGETS, strict=True)]
+        spent = any(amount is not None and budget is not None and amount >= budget for amount, budget in pairs)
+        return summary if spent and summary["stopped_by"] in ("steps", "seconds", "target") else None
+
+    def advance(self, folder: Path, threads: int, should_stop: Callable[[], bool]) -> str | None:
+        """Starts or resumes the run. Returns what went wrong, if anything did."""
+        from fastrl.runs.loop import AlreadyFinished
+
+        options = self.table | {"threads": threads, "quiet": True, "callback": lambda _: should_stop()}
+        try:
+            with contextlib.suppress(start.Interrupted, AlreadyFinished):
+                if (folder / CONFIG).exists():
+                    start.resume(
+                        folder, **{k: v for k, v in options.items() if k in (*start.RESUME_OPTIONS, "callback")}
+                    )
+                else:
+                    start.train(**options, out=folder)
+        except (UsageError, RunError) as error:
+            return str(error)
+        except Exception as error:
+            return f"{type(error).__name__}: {error}"
+        return None

@@ -1,0 +1,96 @@
+"""Carries a sweep out: which runs are left, where they run, and what came of them."""
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from fastrl import machine, options, ranks
+from fastrl.agents import family
+from fastrl.errors import UsageError
+from fastrl.runs import folder, signals
+from fastrl.runs.config import BUDGETS, RunConfig, plain, read_file
+from fastrl.runs.folder import CONFIG, SWEEP
+from fastrl.sweeps import cluster, local, plan
+from fastrl.sweeps.job import Job
+
+RESULTS = "results.json"
+
+
+@dataclasses.dataclass(frozen=True)
+class Sweep:
+    path: Path
+    results: list[dict[str, Any]]  # the contents of results.json
+
+
+def sweep(agent: str, given: dict[str, Any], say: Callable[[str], None]) -> Sweep:
+    """`given` holds the sweep's options and those of its runs. In a folder that has runs, it does what is left."""
+    if ranks.launched() > 1:
+        raise UsageError("A sweep starts its own processes, so run it without torchrun.")
+    given = options.check(given, plan.SweepConfig, RunConfig, family(agent).config)
+    config, out, budget = options.build(plan.SweepConfig, given), given.pop("out", None), given.get("threads")
+    shared = {key: value for key, value in given.items() if key not in (*options.fields(config), "threads")}
+    jobs = plan.jobs(agent, config, shared)
+    if out and Path(out, CONFIG).exists():
+        raise UsageError(f"{out} already holds a run. Choose another --out.")
+    for job in jobs if out else ():
+        job.check(Path(out, job.name))
+    left = [job for job in jobs if not (out and job.finished_summary(Path(out, job.name)))]
+    at_once, threads = _share(config, budget, max(1, len(left)))
+
+    with contextlib.ExitStack() as stack:
+        if config.ray and left:
+            stack.enter_context(cluster.connected(config.ray, threads))
+        path = Path(out) if out else folder.fresh_path(f"sweep-{agent}", jobs[0].table["env"])
+        home = stack.enter_context(folder.RunFolder(path))
+        given.pop("quiet", None)
+        home.write(SWEEP, tomli_w.dumps(plain({"agent": agent} | given)))
+        where = f"on Ray ({config.ray})" if config.ray else f"{at_once} at once"
+        say(f"{len(left)} of {len(jobs)} runs to do, {where}, with {threads} thread(s) each -> {path}")
+        errors: dict[Path, str | None] = {}
+        with signals.catching() as caught:
+            for job, error in (cluster if config.ray else local).run(
+                left, path, at_once, threads, lambda: bool(caught)
+            ):
+                errors[job.name] = error
+                say(f"[{len(errors)}/{len(left)}] {job.name}: {_describe(_result(job, path, error))}")
+        results = [_result(job, path, errors.get(job.name)) for job in jobs]
+        home.write(RESULTS, json.dumps(results, indent=2, ensure_ascii=False) + "\n")
+    return Sweep(path, results)
+
+
+def resume(path: Path, changes: dict[str, Any], say: Callable[[str], None]) -> Sweep:
+    """As with one run, any new budget replaces all the old ones."""
+    stored = read_file(path / SWEEP)
+    if changes.keys() & set(BUDGETS):
+        stored = {key: value for key, value in stored.items() if key not in BUDGETS}
+    return sweep(str(stored.pop("agent", None)), stored | changes | {"out": path}, say)
+
+
+def _share(config: plan.SweepConfig, budget: int | None, runs: int) -> tuple[int, int]:
+    """How many runs go at once, and the threads of each."""
+    if config.ray:
+        return config.jobs or runs, budget or 1
+    budget = budget or machine.usable_cpus()
+    if config.jobs and min(config.jobs, runs) > budget:
+        raise UsageError(f"{config.jobs} jobs need a thread each, but the budget is {budget}. Raise --threads.")
+    at_once = min(config.jobs or budget, runs)
+    return at_once, budget // at_once
+
+
+def _result(job: Job, home: Path, error: str | None) -> dict[str, Any]:
+    summary = job.finished_summary(home / job.name)
+    status = "failed" if error else "finished" if summary else "unfinished"
+    return {"run": job.name.as_posix(), "status": status, "error": error, "summary": summary}
+
+
+def _describe(result: dict[str, Any]) -> str:
+    if result["status"] != "finished":
+        return ". ".join(filter(None, [result["status"], result["error"]]))
+    return "eval return {eval_return:,.2f} after {env_steps:,} steps and {train_seconds:,.1f} s".format(
+        **result["summary"]
+    )

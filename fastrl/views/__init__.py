@@ -1,0 +1,1 @@
+"""What is made from saved runs: plots, videos and ONNX models."""

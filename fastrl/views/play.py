@@ -1,0 +1,99 @@
+"""A saved policy's episodes, as pictures captioned with their rewards."""
+
+import contextlib
+import dataclasses
+import itertools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageDraw, ImageFont
+
+from fastrl.envs.base import BatchedEnv
+from fastrl.runs import policy as saved
+from fastrl.runs.files import check_output
+from fastrl.seeding import derive
+from fastrl.views import screens
+
+_LEAST_WIDTH, _CAPTION = 320, 48
+_LEAST_SECONDS = 8  # unless told how many episodes to play
+
+
+@dataclasses.dataclass(frozen=True)
+class Moment:
+    picture: np.ndarray
+    episode: int
+    step: int
+    reward: float
+    total: float
+    done: bool
+
+
+def moments(policy: saved.Policy, env: BatchedEnv) -> Iterator[Moment]:
+    """Of one env, episode after episode, from each first observation to the last."""
+    row = torch.zeros(1, dtype=torch.int64)
+    for episode in itertools.count(1):
+        obs, total = env.reset()[:1], 0.0
+        policy.reset()
+        yield Moment(env.picture(), episode, 0, 0.0, 0.0, False)
+        for step in itertools.count(1):
+            obs, reward, done = env.step_rows(policy._actor.act(obs), row)
+            total += float(reward)
+            yield Moment(env.picture(), episode, step, float(reward), total, bool(done))
+            if done:
+                break
+
+
+def caption(moment: Moment) -> Image.Image:
+    """Small pictures are enlarged, and all are padded to the even sides that MP4 needs."""
+    picture = Image.fromarray(moment.picture).convert("RGB")
+    zoom = -(-_LEAST_WIDTH // picture.width)
+    picture = picture.resize((zoom * picture.width, zoom * picture.height), Image.Resampling.NEAREST)
+    frame = Image.new("RGB", (picture.width + picture.width % 2, _CAPTION + picture.height + picture.height % 2))
+    frame.paste(picture, (0, _CAPTION))
+    pen, font = ImageDraw.Draw(frame), ImageFont.load_default(16)
+    pen.fontmode = "1"  # soft edges would use up a GIF's colours
+    colour = "white" if not moment.reward else "#7ddc8b" if moment.reward > 0 else "#ff8a7a"
+    pen.text((8, 4), f"episode {moment.episode}", "white", font)
+    pen.text((160, 4), f"step {moment.step:,}", "white", font)
+    pen.text((8, 25), f"reward {moment.reward:+.4g}", colour, font)
+    pen.text((160, 25), f"return {moment.total:,.5g}", "white", font)
+    return frame
+
+
+def play(
+    path: str | os.PathLike[str],
+    out: Path | None,
+    window: bool = False,
+    episodes: int | None = None,
+    max_steps: int = 3000,
+    fps: float | None = None,
+    seed: int = 0,
+    best: bool = False,
+) -> list[Moment]:
+    """Writes the episodes to `out`, shows them in a window, or both. Returns the last moment of each."""
+    if out:
+        check_output(out, *screens.WRITERS)
+    policy, source = saved.load_with_env(path, best)
+    rate = fps or (8.0 if source.backend == "native" and source.spec.name in ("Fruit-v0", "DeepSea-v0") else 25.0)
+    last: dict[int, Moment] = {}
+
+    def frames(env: BatchedEnv) -> Iterator[Image.Image]:
+        steps = 0
+        for moment in moments(policy, env):
+            last[moment.episode], steps = moment, steps + bool(moment.step)
+            yield caption(moment)
+            enough = moment.episode == episodes if episodes else steps >= _LEAST_SECONDS * rate
+            if steps >= max_steps or (moment.done and enough):
+                return
+
+    with contextlib.closing(source.make(1, derive(seed, "play"), render=True)) as env:
+        shown = screens.in_window(frames(env), rate, source.spec.name) if window else frames(env)
+        if out:
+            screens.write(out, shown, rate)
+        else:
+            for _ in shown:
+                pass
+    return list(last.values())
