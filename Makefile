@@ -2,18 +2,21 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint peers gpu
+.PHONY: demo test lint wheel peers gpu
 
 demo: $(VENV)/.dev
 	$(BIN)/fastrl train bootdqn --env Fruit-v0 --target-return 0.95
 
 test: $(VENV)/.dev
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses 2 -p no:benchmark
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses 2 --dist loadgroup -p no:benchmark
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+wheel: $(VENV)/.dev
+	.ci/wheel $(BIN)/python
 
 peers: $(VENV)/.peers
 

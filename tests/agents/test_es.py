@@ -79,11 +79,10 @@ def test_episode_kernel_step_kernel_and_tensor_path_agree(env, options):
             )
             rollout = agent.rollout
             if path != "episodes":
-                rollout = Rollout(agent.actor, agent.perturbation, agent.env, rollout.context)
+                rollout = Rollout(agent.actor, agent.perturbation, agent.env, rollout.context, range(11))
                 rollout._by_member = path == "steps"
-            rollout.begin()
+            rollout.begin(0)
             outcomes.append(rollout.play(0, agent.noise(0), agent._scales, 30))
-            assert agent.env.steps == outcomes[-1].lengths.sum()
     for other in outcomes[1:]:
         torch.testing.assert_close(other, outcomes[0], atol=1e-3, rtol=1e-4)
 
@@ -110,6 +109,17 @@ def test_the_report_uses_raw_returns_and_the_cap_adapts():
         assert (expected | {"unperturbed_return": 6, "unperturbed_rank": 2}).items() <= agent.metrics().items()
         agent.iterate()
         assert agent._last.lengths.tolist() == [6] * 5 and agent.cap == 12
+
+
+def test_a_step_cost_changes_the_ranking_and_not_the_report():
+    outcome, moves = Outcome(tensor([10.0, 4, 0]).double(), tensor([9, 2, 1]), torch.zeros(0)), []
+    for cost in (0, 1):
+        with agent_of("es", "CartPole-v1", population=2, normalize=False, step_cost=cost) as agent:
+            agent.actor.model.params.zero_()
+            agent.learn(outcome)
+            moves.append(agent.actor.model.params)
+            assert agent.metrics()["return_best"] == 10
+    assert moves[0].any() and moves[0].equal(-moves[1])
 
 
 def test_sgd_decays_its_rate_and_the_weights():

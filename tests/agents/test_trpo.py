@@ -176,6 +176,13 @@ def test_a_rejected_or_empty_step_leaves_the_same_bits(monkeypatch, env, case):
     assert agent.actor.model.params.equal(before) and report[:3] == (0, 0, 0 if case in ("flat", "zero") else 10)
 
 
+def test_delta_halves_on_schedule():
+    with agent_of("trpo", "Pendulum-v1", batch_steps=512, delta=0.04, delta_halving=512, cg_damping=0.01) as agent:
+        for limit in (0.02, 0.04 / 3, 0.01):
+            agent.iterate()
+            assert limit / 3 < agent.metrics()["kl"] <= limit
+
+
 def test_the_env_gets_the_clipped_action_and_the_update_the_sample(monkeypatch):
     monkeypatch.setattr(Gaussian, "noise", lambda *_: tensor([9.0, -9]).expand(2, 1, 2))
     bounds = spaces.Box(np.float32([0, -3]), np.float32([5, -1]))
