@@ -7,11 +7,13 @@ import argparse
 import importlib
 import json
 import multiprocessing
+import re
 import statistics
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from benchmarks.contests import CONTESTS
+from fastrl import machine
 
 RESULTS = Path(__file__).with_name("results.json")
 
@@ -58,10 +60,13 @@ def main():
 
 
 def _save(new):
-    results = (json.loads(RESULTS.read_text()) if RESULTS.exists() else {}) | new
+    """{CPU: {side: samples}}. A ratio is only ever taken between samples from one kind of CPU."""
+    results, cpu = json.loads(RESULTS.read_text()), machine.hardware(machine.CPU)["cpu"]
+    if new:
+        results[cpu] = results.pop(cpu, {}) | new  # the latest goes last
     wanted = {side.key for contest in CONTESTS for side in (contest.ours, contest.other) if side}
-    lines = [f" {json.dumps(key)}: {json.dumps(results[key])}" for key in sorted(results) if key in wanted]
-    RESULTS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    results = {cpu: {key: found[key] for key in sorted(found.keys() & wanted)} for cpu, found in results.items()}
+    RESULTS.write_text(re.sub(r"\n {3}|\n {2}(?=])", "", json.dumps(results, indent=1)) + "\n")  # a side to a line
     return results
 
 

@@ -46,22 +46,26 @@ def _row(contest, results):
     return cells
 
 
-def _table(contests, results):
-    rows = [
-        ["", "fastrl", "Beside", "Ratio", "Aim"],
-        ["---"] * 5,
-        *(_row(contest, results) for contest in contests),
-    ]
-    columns = [column for column in range(5) if column < 2 or any(row[column] for row in rows[2:])]
-    return "".join(f"| {' | '.join(row[column] for column in columns)} |\n" for row in rows)
+def _table(measured):
+    rows = [["", "fastrl", "Beside", "Ratio", "Aim", "CPU"]]
+    rows += [[*_row(contest, results), re.sub(r"\(R\)", "", cpu).split()[1]] for contest, cpu, results in measured]
+    columns = [column for column in range(6) if any(row[column] for row in rows[1:])]
+    return [[row[column] for column in columns] for row in rows]
 
 
-def _chart(tables, results):
+def fill(page, name, rows):
+    """Puts a table between `<!-- name -->` and the next `<!-- end -->`."""
+    table = "".join(f"| {' | '.join(row)} |\n" for row in [rows[0], ["---"] * len(rows[0]), *rows[1:]])
+    pattern = f"(<!-- {name} -->\n).*?(<!-- end -->)"
+    page.write_text(re.sub(pattern, lambda found: found[1] + table + found[2], page.read_text(), flags=re.DOTALL))
+
+
+def _chart(tables):
     figure = Figure(figsize=(8, 6), layout="constrained")
     axes, labels = figure.add_subplot(), []
     for name, legend in (("score", "time to score"), ("work", "same work")):
-        contests = [contest for contest in tables[name] if contest.other]
-        ratios = [ratio(contest, results) for contest in contests]
+        contests = [contest for contest, *_ in tables[name] if contest.other]
+        ratios = [ratio(contest, results) for contest, _, results in tables[name] if contest.other]
         bars = axes.barh(
             range(len(labels), len(labels) + len(ratios)),
             [r - 1 for r in ratios],
@@ -83,21 +87,14 @@ def _chart(tables, results):
     figure.savefig(DOCS / "peers.png", dpi=110)
 
 
-def write(results):
-    """Each table goes between its `<!-- name -->` and the next `<!-- end -->`."""
-    page = DOCS / "performance.md"
-    text = page.read_text()
-    tables = {
-        name: [c for c in contests if all(side.key in results for side in (c.ours, c.other) if side)]
-        for name, contests in TABLES.items()
-    }
-    for name, contests in tables.items():
-        text = re.sub(
-            f"(<!-- {name} -->\n).*?(<!-- end -->)",
-            rf"\g<1>{_table(contests, results)}\2",
-            text,
-            flags=re.DOTALL,
-        )
-    page.write_text(text)
-    if any(contest.other for contest in tables["score"] + tables["work"]):
-        _chart(tables, results)
+def _latest(contest, by_cpu):
+    """The last CPU on which every side was measured, if any."""
+    keys = {side.key for side in (contest.ours, contest.other) if side}
+    return [(contest, cpu, results) for cpu, results in by_cpu.items() if keys <= results.keys()][-1:]
+
+
+def write(by_cpu):
+    tables = {name: [row for c in contests for row in _latest(c, by_cpu)] for name, contests in TABLES.items()}
+    for name, measured in tables.items():
+        fill(DOCS / "performance.md", name, _table(measured))
+    _chart(tables)

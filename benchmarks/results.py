@@ -1,0 +1,106 @@
+"""Runs the sweeps of docs/results.md, then rewrites its tables and figures.
+
+Runs are kept in runs/results, so the command goes on where it was stopped.
+"""
+
+import argparse
+import collections
+import json
+import shlex
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+from benchmarks.report import DOCS, fill
+from fastrl import cli
+from fastrl.views.plot import plot
+
+
+class Row(NamedTuple):
+    title: str
+    command: str  # the words after `fastrl sweep`
+    published: float | None = None
+
+
+def trpo(task, published, flags=""):
+    return Row(task, f"trpo --env {task}-v5 --steps 1e6 --eval-every 2e5 --eval-episodes 10{flags}", published)
+
+
+_FRUIT = "bootdqn --env Fruit-v0 --steps 8000"
+_ONE_HEAD = "--heads 1 --prior-scale 0 --epsilon-start 1 --epsilon-end 0.02"
+_PONG = "dqn --env Pong-v5 --steps 128000 --eval-every 32000 --eval-episodes 4"
+
+STUDIES = {
+    "trpo": [
+        trpo("HalfCheetah", 1785),
+        trpo("Hopper", 3618),
+        trpo("Walker2d", 4933),
+        trpo("Swimmer", 366, " --gamma 0.9999"),
+        trpo("Ant", 4982),
+    ],
+    "dqn": [
+        Row("CartPole", "dqn --env CartPole-v1 --steps 1e5 --eval-every 1e4", 500),
+        Row("Acrobot", "dqn --env Acrobot-v1 --steps 1e5 --eval-every 1e4", -77),
+        Row("LunarLander", "dqn --env LunarLander-v3 --steps 1e5 --eval-every 1e4", 154),
+    ],
+    "es": [
+        Row("Swimmer", "es --env Swimmer-v5 --steps 2e6 --eval-every 2e5 --eval-episodes 5", 355),
+        Row("Hopper", "es --env Hopper-v5 --steps 7e6 --target-return 3344", 3344),
+    ],
+    "fruit": [
+        Row("DQN", f"{_FRUIT} {_ONE_HEAD}"),
+        Row("double", f"{_FRUIT} {_ONE_HEAD} --double"),
+        Row("bootstrapped", f"{_FRUIT} --prior-scale 0"),
+        Row("bootstrapped with priors", _FRUIT),
+    ],
+    "pong": [Row(replay, f"{_PONG} --replay {replay}") for replay in ("uniform", "proportional", "rank")],
+}
+
+
+def _number(x):
+    return f"{x:,.0f}" if abs(x) >= 50 else f"{x:.3g}"
+
+
+def _summaries(folder):
+    return [result["summary"] for result in json.loads((folder / "results.json").read_text())]
+
+
+def _scores(row, folder):
+    runs = _summaries(folder)
+    final, best, seconds = ([run[key] for run in runs] for key in ("eval_return", "best_eval_return", "train_seconds"))
+    cells = {"Final": f"**{_number(median(final))}**", "Seeds": "; ".join(map(_number, final))}
+    cells["Best"] = _number(median(best))
+    if row.published is not None:
+        cells["Published"] = _number(row.published) + ("" if round(median(final)) >= row.published else ", **not met**")
+    return cells | {"Time": f"{_number(median(seconds))} s"}
+
+
+def write(name, home):
+    columns = collections.defaultdict(list)
+    for row in STUDIES[name]:
+        cells = _scores(row, home / row.title)
+        for header, cell in ({"": row.title} | cells | {"`fastrl sweep`": f"`{row.command}`"}).items():
+            columns[header].append(cell)
+    fill(DOCS / "results.md", name, [list(columns), *zip(*columns.values(), strict=True)])
+    titles = [row.title for row in STUDIES[name]]
+    plot([home / title for title in titles], DOCS / f"results-{name}.png", labels=titles)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"some of {', '.join(STUDIES)}; by default all")
+    parser.add_argument("--runs", type=Path, default=Path("runs/results"), help="where the runs are kept")
+    args = parser.parse_args()
+    if unknown := set(args.names) - set(STUDIES):
+        parser.error(f"unknown names: {', '.join(unknown)}")
+    for name in args.names or STUDIES:
+        for row in STUDIES[name]:
+            folder = args.runs / name / row.title
+            cli.main(["sweep", *shlex.split(row.command), "--out", str(folder)])
+            if None in _summaries(folder):
+                return
+        write(name, args.runs / name)
+
+
+if __name__ == "__main__":
+    main()
