@@ -26,7 +26,9 @@ BATCH = ("obs", "final_obs", "action", "reward", "terminated", "done")
 
 
 def trpo(name, ranks=None):
-    return build(resolve("trpo", TRPO[name] | {"num_envs": 7, "fisher_fraction": 1, "device": "cpu"}), ranks=ranks)
+    """With few CG iterations, as each one magnifies the rounding in which the two sides differ."""
+    shared = {"num_envs": 7, "fisher_fraction": 1, "cg_iterations": 3, "device": "cpu"}
+    return build(resolve("trpo", TRPO[name] | shared), ranks=ranks)
 
 
 def parameters(agent):

@@ -35,8 +35,8 @@ class Context:
         return derive(self.seed, f"{purpose} on rank {self.ranks.rank}" if self.ranks.rank else purpose)
 
     def make_env(self, num_envs: int, purpose: str = "train", **options: Any) -> BatchedEnv:
-        options = {"threads": self.threads, "subprocesses": self.subprocesses, "graphs": self.graphs} | options
-        return self.source.make(num_envs, self._own_seed(purpose), self.device, **options)
+        usual: dict[str, Any] = {"threads": self.threads, "subprocesses": self.subprocesses, "graphs": self.graphs}
+        return self.source.make(num_envs, self._own_seed(purpose), self.device, **usual | options)
 
     def float_precision(self, what: str) -> str:
         """The precision of a network that has no bf16 path."""

@@ -4,7 +4,7 @@ import dataclasses
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from fastrl.cli.flags import parse_into
 from fastrl.errors import UsageError
@@ -53,7 +53,8 @@ def play(args: Sequence[str]) -> None:
         raise UsageError("Give --out FILE.gif, --out FILE.mp4 or --window.")
     from fastrl.views import play as playing
 
-    endings = playing.play(path, **vars(flags) | {"out": Path(flags.out) if flags.out else None})
+    options: dict[str, Any] = vars(flags) | {"out": Path(flags.out) if flags.out else None}
+    endings = playing.play(path, **options)
     returns = ", ".join(f"{last.total:,.5g}{'' if last.done else f' (cut at step {last.step:,})'}" for last in endings)
     print(f"Returns: {returns}.{f' Wrote {flags.out}' if flags.out else ''}")
 

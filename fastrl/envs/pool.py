@@ -107,11 +107,9 @@ def for_rendering(name: str, kwargs: dict[str, Any]) -> dict[str, Any]:
             [sys.executable, "-c", _DRAW_ONCE, task, json.dumps(kwargs)], capture_output=True, text=True
         )
         if trial.returncode:
-            said = [line for line in trial.stderr.splitlines() if line.strip()][-1:] or [
-                f"exit code {trial.returncode}"
-            ]
+            said = trial.stderr.strip().rpartition("\n")[2] or f"exit code {trial.returncode}"
             raise UsageError(
-                f"envpool cannot draw {name} on this machine ({said[0]}). MuJoCo needs OpenGL: on Debian or Ubuntu "
+                f"envpool cannot draw {name} on this machine ({said}). MuJoCo needs OpenGL: on Debian or Ubuntu "
                 "without a GPU, install libegl1 and libgl1-mesa-dri."
             )
     return kwargs

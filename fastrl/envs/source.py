@@ -104,9 +104,9 @@ def find(env: str | Callable[..., Any], backend: str = "auto", kwargs: dict[str,
         if not pool.library():
             raise UsageError("envpool is not installed. Install it, or use --backend gymnasium.")
         raise UsageError(f"envpool has no env {env!r}.{suggest(env, pool.known_ids())}")
-    task, implied = pool.translate(env)
+    game, implied = pool.translate(env)
     if implied:
-        source = _probe(env, functools.partial(_atari, f"ale_py:ALE/{task}", **implied | kwargs), kwargs)
+        source = _probe(env, functools.partial(_atari, f"ale_py:ALE/{game}", **implied | kwargs), kwargs)
         source = dataclasses.replace(source, spec=dataclasses.replace(source.spec, stack=4))
     else:
         source = _probe(env, functools.partial(gymnasium.make, _gymnasium_id(env), **kwargs), kwargs)
@@ -162,7 +162,8 @@ def _probe(name: str, factory: Callable[[], Any], kwargs: dict[str, Any], twice:
 
 def _atari(name: str, **kwargs: Any) -> gymnasium.Env:
     """With envpool's preprocessing. It needs ale-py and OpenCV."""
-    frames = gymnasium.wrappers.AtariPreprocessing(gymnasium.make(name, **kwargs | {"frameskip": 1}))
+    kwargs["frameskip"] = 1
+    frames = gymnasium.wrappers.AtariPreprocessing(gymnasium.make(name, **kwargs))
     return gymnasium.wrappers.FrameStackObservation(frames, 4)
 
 

@@ -43,15 +43,14 @@ class Job:
         """Starts or resumes the run. Returns what went wrong, if anything did."""
         from fastrl.runs.loop import AlreadyFinished
 
-        options = self.table | {"threads": threads, "quiet": True, "callback": lambda _: should_stop()}
+        options: dict[str, Any] = self.table | {"threads": threads, "quiet": True}
         try:
             with contextlib.suppress(start.Interrupted, AlreadyFinished):
                 if (folder / CONFIG).exists():
-                    start.resume(
-                        folder, **{k: v for k, v in options.items() if k in (*start.RESUME_OPTIONS, "callback")}
-                    )
+                    changeable = {key: value for key, value in options.items() if key in start.RESUME_OPTIONS}
+                    start.resume(folder, callback=lambda _: should_stop(), **changeable)
                 else:
-                    start.train(**options, out=folder)
+                    start.train(out=folder, callback=lambda _: should_stop(), **options)
         except (UsageError, RunError) as error:
             return str(error)
         except Exception as error:

@@ -90,7 +90,7 @@ def band(curves: list[np.ndarray], held: list[bool]) -> tuple[np.ndarray, ...]:
     first = max(curve[0, 0] for curve in curves)
     x = np.unique(np.concatenate([curve[0] for curve in curves]))
     x = x[x >= first]
-    ys = [np.interp(x, *curve, right=None if hold else np.nan) for curve, hold in zip(curves, held, strict=True)]
+    ys = [np.interp(x, at, y, right=None if hold else np.nan) for (at, y), hold in zip(curves, held, strict=True)]
     edge = 25 if len(curves) >= _QUARTILES_FROM else 0
     enough = (~np.isnan(ys)).sum(0) > len(curves) / 2  # so that the longest seed does not pass for the median
     return x[enough], *np.nanpercentile(np.array(ys)[:, enough], [edge, 50, 100 - edge], axis=0)
@@ -126,8 +126,8 @@ def plot(
     if labels and len(labels) != len(groups):
         raise UsageError(f"There are {len(labels)} labels for {len(groups)} curves: {', '.join(names(groups))}.")
     if metric is None:
-        evaluated = all(run.curve("env_steps", "eval_return").shape[1] > 1 for run in runs)
-        metric = "eval_return" if evaluated else "return_mean"
+        fewest = {name: min(run.curve("env_steps", name).shape[1] for run in runs) for name in _Y}
+        metric = "eval_return" if fewest["eval_return"] > 1 or not fewest["return_mean"] else "return_mean"
     panels = collections.defaultdict(list)
     for label, members in zip(labels or names(groups), groups, strict=True):
         arguments = [f"{key}={value}" for key, value in members[0].settings.get("env_kwargs", {}).items()]

@@ -22,7 +22,7 @@ def _gif(path: Path, frames: Iterator[Image.Image], fps: float) -> None:
 def _mp4(path: Path, frames: Iterator[Image.Image], fps: float) -> None:
     with imageio.get_writer(path.absolute(), fps=fps, macro_block_size=2, quality=7) as writer:
         for frame in frames:
-            writer.append_data(np.asarray(frame))  # type: ignore[attr-defined]
+            writer.append_data(np.asarray(frame))
 
 
 WRITERS = {".gif": _gif, ".mp4": _mp4}

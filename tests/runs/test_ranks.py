@@ -75,7 +75,7 @@ def test_trpo_ranks_take_the_step_of_one_process_that_has_all_their_samples(thre
         before = ranked.parameters(agent)
         agent.learn()
     change = ranked.parameters(agent) - before
-    assert (parts[0]["after"] - before - change).norm() < 0.01 * change.norm()
+    assert (parts[0]["after"] - before - change).norm() < 1e-3 * change.norm()
     assert parts[0]["kl"] == pytest.approx(agent.metrics()["kl"], rel=0.01) and parts[0]["kl"] > 0
 
 

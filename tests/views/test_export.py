@@ -20,7 +20,7 @@ IMAGE = spaces.Box(0, 255, (44, 48, 3), np.uint8)
 CASES = {
     "dqn": ("dqn", spaces.Box(0, 1000, (5,)), spaces.Discrete(4, start=7), {"warmup_steps": 8}),
     "compact": ("dqn", IMAGE, spaces.Discrete(4), {"warmup_steps": 8, "precision": "float32", "capacity": 100}),
-    "bootdqn": ("bootdqn", spaces.Box(-1, 1, (1, 5, 5)), spaces.Discrete(2), {"precision": "float32"}),
+    "bootdqn": ("bootdqn", spaces.Box(-9, 9, (1, 5, 5)), spaces.Discrete(2), {"precision": "float32", "heads": 3}),
     "trpo": ("trpo", PARTS, LOPSIDED, {"batch_steps": 24}),
     "es": ("es", IMAGE, spaces.Box(-1, 1, (2,)), {"hidden": 8}),
 }

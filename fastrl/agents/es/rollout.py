@@ -202,7 +202,7 @@ class _Episodes:
 
 
 def make_rollout(actor: Actor, perturbation: Perturbation, env: BatchedEnv, context: Context, own: range) -> Rollout:
-    kind = Rollout
+    kind: type[Rollout] = Rollout
     if isinstance(env, NativeEnv) and not kernels.serve(env.device):
         kind = MaskedRollout
     elif isinstance(env, NativeEnv) and isinstance(actor.model, MlpModel):

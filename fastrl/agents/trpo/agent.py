@@ -16,7 +16,7 @@ from fastrl.errors import RunError
 from fastrl.machine import require_memory
 from fastrl.nets.inputs import Normalizer
 from fastrl.nets.mlp import MlpModel
-from fastrl.ranks import alone
+from fastrl.ranks import Average, alone
 
 __all__ = ["Actor", "Agent"]
 
@@ -59,10 +59,8 @@ class Agent:
         self._side_by_side = small and context.threads > 1 and self.ranks.size == 1  # exchanges must keep one order
         self.threads, self.updates = context.threads // (1 + self._side_by_side), 0
         self._stream, self._sample = context.stream("explore"), context.graphs(self.actor.sample)
-        self._average = alone  # over the present batch
-        self._natural_step = lambda *batch: update.natural_step(self.actor, config, *batch, self._average)
-        if self.ranks.size == 1:
-            self._natural_step = context.graphs(self._natural_step, trains=True)
+        self._average: Average = alone  # over the present batch
+        self._natural_step = context.graphs(self._find_step, trains=True) if self.ranks.size == 1 else self._find_step
         self._report: dict[str, Any] = {}
 
     def iterate(self) -> None:
@@ -136,6 +134,9 @@ class Agent:
             slowing = 1 + self.env.steps / config.delta_halving
             config, step = dataclasses.replace(config, delta=config.delta / slowing), step / math.sqrt(slowing)
         return update.line_search(self.actor, config, x, action, advantage, old, step, self._average)
+
+    def _find_step(self, x: Tensor, action: Tensor, advantage: Tensor, fisher_x: Tensor) -> tuple[Any, Tensor]:
+        return update.natural_step(self.actor, self.config, x, action, advantage, fisher_x, self._average)
 
     def samples(self) -> tuple[Tensor, ...]:
         """Inputs, actions, advantages and values of the steps to learn from, flat."""
