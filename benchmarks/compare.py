@@ -26,17 +26,8 @@ def _call(side):
 def main():
     names = sorted({contest.name for contest in CONTESTS})
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "names",
-        nargs="*",
-        metavar="NAME",
-        help=f"some of {', '.join(names)}; by default all",
-    )
-    parser.add_argument(
-        "--side",
-        choices=["fastrl", "peers", "none"],
-        help="measure one side only, or neither",
-    )
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"some of {', '.join(names)}; by default all")
+    parser.add_argument("--side", choices=["fastrl", "peers", "none"], help="measure one side only, or neither")
     args = parser.parse_args()
     if unknown := set(args.names) - set(names):
         parser.error(f"unknown names: {', '.join(unknown)}")

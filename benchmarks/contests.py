@@ -45,15 +45,7 @@ def race(name, agent, env, score, aim, label, make, seeds, eval_every):
 
 
 def solo(name, agent, env, score, seeds, seconds, aim=None, note="", **options):
-    side = ours(
-        "time_to_score",
-        agent=agent,
-        env=env,
-        score=score,
-        seeds=seeds,
-        seconds=seconds,
-        **options,
-    )
+    side = ours("time_to_score", agent=agent, env=env, score=score, seeds=seeds, seconds=seconds, **options)
     return Contest(name, f"`{agent}`, {env} to {score:,}{note}", "s", side, None, aim)
 
 
@@ -71,42 +63,16 @@ def samplers():
 
 
 def same_dqn(name, title, env, aim, batch_size, window, **options):
-    options |= {
-        "replay": "proportional",
-        "n_step": 3,
-        "replay_ratio": 8,
-        "num_envs": 16,
-        "warmup_steps": 1000,
-    }
-    side = ours(
-        "loop_rate",
-        agent="dqn",
-        env=env,
-        backend="envpool",
-        batch_size=batch_size,
-        window=window,
-        **options,
-    )
+    options |= {"replay": "proportional", "n_step": 3, "replay_ratio": 8, "num_envs": 16, "warmup_steps": 1000}
+    side = ours("loop_rate", agent="dqn", env=env, backend="envpool", batch_size=batch_size, window=window, **options)
     other = peer("Tianshou", "tianshou.dqn_rate", env=env, batch_size=batch_size, window=window)
     return Contest(name, title, "steps/s", side, other, aim)
 
 
 def same_trpo(other, **options):
-    options |= {
-        "hidden": (64, 64),
-        "batch_steps": 2048,
-        "fisher_fraction": 1,
-        "critic_epochs": 20,
-    }
+    options |= {"hidden": (64, 64), "batch_steps": 2048, "fisher_fraction": 1, "critic_epochs": 20}
     side = ours("update_milliseconds", agent="trpo", env="HalfCheetah-v5", **options)
-    return Contest(
-        "trpo-update",
-        f"TRPO update, {options['cg_iterations']} CG steps",
-        "ms",
-        side,
-        other,
-        3,
-    )
+    return Contest("trpo-update", f"TRPO update, {options['cg_iterations']} CG steps", "ms", side, other, 3)
 
 
 def share(name, agent, env, aim, window, note="", **options):

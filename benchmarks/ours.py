@@ -29,11 +29,7 @@ from fastrl.runs.config import resolve
 def _summary(agent, env, **options):
     with tempfile.TemporaryDirectory() as out:
         summary = fastrl.train(agent, env, out=out, device="cpu", quiet=True, **options).summary
-    print(
-        "   ",
-        {key: summary[key] for key in ("seed", "env_steps", "train_seconds", "eval_return")},
-        flush=True,
-    )
+    print("   ", {key: summary[key] for key in ("seed", "env_steps", "train_seconds", "eval_return")}, flush=True)
     return summary
 
 
@@ -78,10 +74,7 @@ def update_milliseconds(agent, env, **options):
 def share_of_bare_rate(agent, env, window, **options):
     """Percent of envpool's own rate with random actions, as many envs and all threads. The two take turns, as the
     machine drifts, over a run from its start."""
-    with build(resolve(agent, {"env": env, "device": "cpu"} | options)) as (
-        context,
-        trained,
-    ):
+    with build(resolve(agent, {"env": env, "device": "cpu"} | options)) as (context, trained):
 
         def rate(work, seconds):
             start, done = time.perf_counter(), 0
@@ -98,11 +91,7 @@ def share_of_bare_rate(agent, env, window, **options):
         with ceilings.bare_env(context, trained.env.num_envs) as bare:
             rate(bare, 0.5)
             pairs = [(rate(iteration, window), rate(bare, 0.7)) for _ in range(3)]
-    print(
-        "    steps/s of the loop and of the bare env:",
-        np.median(pairs, 0).round(),
-        flush=True,
-    )
+    print("    steps/s of the loop and of the bare env:", np.median(pairs, 0).round(), flush=True)
     return [100 * loop / alone for loop, alone in pairs]
 
 
@@ -137,21 +126,12 @@ def _gain(total, action):
 def replay_gigabytes(num_envs):
     """Growth of resident memory from filling 1,000,000 Atari steps and their rank heap, the largest sampler."""
     spec, cpu = find("Pong-v5").spec, torch.device("cpu")
-    obs, flags = (
-        torch.ones(num_envs, *spec.shape, dtype=torch.uint8),
-        torch.zeros(num_envs, dtype=torch.bool),
-    )
-    step, action = (
-        Step(obs, torch.zeros(num_envs), flags, flags, obs),
-        torch.zeros(num_envs, dtype=torch.long),
-    )
+    obs, flags = (torch.ones(num_envs, *spec.shape, dtype=torch.uint8), torch.zeros(num_envs, dtype=torch.bool))
+    step, action = (Step(obs, torch.zeros(num_envs), flags, flags, obs), torch.zeros(num_envs, dtype=torch.long))
 
     def fill(capacity):
         layout = Layout.of(spec, num_envs, capacity, n_step=3)
-        storage, sampler = (
-            Storage(spec, layout, 1, 0.99, cpu),
-            RankSampler(layout.slots),
-        )
+        storage, sampler = (Storage(spec, layout, 1, 0.99, cpu), RankSampler(layout.slots))
         for _ in range(layout.rows):
             storage.add(action, flags[:, None], step)
         sampler.insert(storage.drawable.nonzero()[:, 0])
@@ -221,12 +201,7 @@ def timer_overhead(on):
 
 def _process_seconds(*args, **variables):
     start = time.perf_counter()
-    subprocess.run(
-        [sys.executable, *args],
-        check=True,
-        capture_output=True,
-        env=os.environ | variables,
-    )
+    subprocess.run([sys.executable, *args], check=True, capture_output=True, env=os.environ | variables)
     return time.perf_counter() - start
 
 
@@ -249,12 +224,7 @@ with build(resolve(sys.argv[1], {"env": sys.argv[2]})) as (_, agent):
 def startup_seconds(cold):
     """From launching Python to the end of the first update, for the slowest agent. Cold: no kernel is compiled yet."""
     times = []
-    for pair in (
-        ("dqn", "CartPole-v1"),
-        ("bootdqn", "Fruit-v0"),
-        ("trpo", "Pendulum-v1"),
-        ("es", "CartPole-v1"),
-    ):
+    for pair in (("dqn", "CartPole-v1"), ("bootdqn", "Fruit-v0"), ("trpo", "Pendulum-v1"), ("es", "CartPole-v1")):
         with tempfile.TemporaryDirectory() as empty:
             variables = {"NUMBA_CACHE_DIR": empty} if cold else {}
             times.append(

@@ -48,7 +48,7 @@ def _row(contest, results):
 
 def _table(measured):
     rows = [["", "fastrl", "Beside", "Ratio", "Aim", "CPU"]]
-    rows += [[*_row(contest, results), re.sub(r"\(R\)", "", cpu).split()[1]] for contest, cpu, results in measured]
+    rows += [[*_row(contest, results), cpu.partition(" ")[2]] for contest, cpu, results in measured]
     columns = [column for column in range(6) if any(row[column] for row in rows[1:])]
     return [[row[column] for column in columns] for row in rows]
 
@@ -66,20 +66,11 @@ def _chart(tables):
     for name, legend in (("score", "time to score"), ("work", "same work")):
         contests = [contest for contest, *_ in tables[name] if contest.other]
         ratios = [ratio(contest, results) for contest, _, results in tables[name] if contest.other]
-        bars = axes.barh(
-            range(len(labels), len(labels) + len(ratios)),
-            [r - 1 for r in ratios],
-            left=1,
-            label=legend,
-        )
+        bars = axes.barh(range(len(labels), len(labels) + len(ratios)), [r - 1 for r in ratios], left=1, label=legend)
         axes.bar_label(bars, [f"{_number(r)}x" for r in ratios], padding=3)
         labels += [f"{contest.title.replace('`', '')}  vs {contest.other.label}" for contest in contests]
     axes.set_yticks(range(len(labels)), labels, size=9)
-    axes.set(
-        xscale="log",
-        xlabel="times faster than the peer, on the same two cores",
-        xmargin=0.15,
-    )
+    axes.set(xscale="log", xlabel="times faster than the peer, on the same two cores", xmargin=0.15)
     axes.xaxis.set_major_formatter("{x:g}")
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)

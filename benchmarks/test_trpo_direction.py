@@ -12,15 +12,7 @@ theirs = pytest.importorskip("sb3_contrib.trpo.trpo")
 
 @pytest.mark.parametrize("env", ["HalfCheetah-v5", "CartPole-v1"])
 def test_same_search_direction(env, monkeypatch):
-    peer = theirs.TRPO(
-        "MlpPolicy",
-        env,
-        n_steps=1024,
-        cg_max_steps=40,
-        cg_damping=0.1,
-        n_critic_updates=1,
-        seed=0,
-    )
+    peer = theirs.TRPO("MlpPolicy", env, n_steps=1024, cg_max_steps=40, cg_damping=0.1, n_critic_updates=1, seed=0)
     peer.learn(2048)  # away from the initial weights
     train = peer.train
     monkeypatch.setattr(peer, "train", lambda: None)
@@ -32,30 +24,16 @@ def test_same_search_direction(env, monkeypatch):
         names = sorted(shapes, key=lambda name: name == "log_std")
         return torch.cat([parts[name].view_as(shapes[name]).t().ravel() for name in names])
 
-    weights, buffer = (
-        in_our_order(torch.cat([p.detach().ravel() for p in shapes.values()])),
-        peer.rollout_buffer,
-    )
+    weights, buffer = (in_our_order(torch.cat([p.detach().ravel() for p in shapes.values()])), peer.rollout_buffer)
     x, action, advantage = (
         torch.tensor(a[:, 0]).float() for a in (buffer.observations, buffer.actions, buffer.advantages)
     )
     solve, found = theirs.conjugate_gradient_solver, []
-    monkeypatch.setattr(
-        theirs,
-        "conjugate_gradient_solver",
-        lambda *a, **k: found.append(solve(*a, **k)) or found[0],
-    )
+    monkeypatch.setattr(theirs, "conjugate_gradient_solver", lambda *a, **k: found.append(solve(*a, **k)) or found[0])
     train()
 
     settings = resolve(
-        "trpo",
-        {
-            "env": env,
-            "hidden": (64, 64),
-            "cg_iterations": 40,
-            "cg_damping": 0.1,
-            "device": "cpu",
-        },
+        "trpo", {"env": env, "hidden": (64, 64), "cg_iterations": 40, "cg_damping": 0.1, "device": "cpu"}
     )
     with build(settings) as (_, agent):
         agent.actor.model.params.copy_(weights)
