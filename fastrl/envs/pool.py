@@ -4,12 +4,15 @@ Envpool spends the step after an episode's end on a reset. This adapter resets t
 transition. It finds lost lives from the life count: envpool's `episodic_life` would add reset rows within a game.
 """
 
+import contextlib
+import ctypes
 import functools
 import json
 import os
 import re
 import subprocess
 import sys
+import tempfile
 import warnings
 from types import ModuleType
 from typing import Any
@@ -34,6 +37,9 @@ def library() -> ModuleType | None:
     plot_settings = {name for name in ("MPLBACKEND", "MPLCONFIGDIR") if name not in os.environ}
     import matplotlib  # noqa: F401  Loaded first, it never sees the backend that envpool puts in the environment.
 
+    # MuJoCo draws with the system's EGL, and finds no context if envpool has bound itself to its own copy.
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)
     try:
         import envpool
     except (ImportError, FileNotFoundError):  # the second means that its assets are missing
@@ -90,10 +96,13 @@ def time_limit(name: str, kwargs: dict[str, Any]) -> int:
     return envpool.make_spec(translate(name)[0], **kwargs).config.max_episode_steps
 
 
+_DRAWN_WITHOUT_OPENGL = ("Atari", "CartPole", "Acrobot", "MountainCar", "Pendulum", "LunarLander", "BipedalWalker")
 _DRAW_ONCE = """
-import json, sys, envpool
-pool = envpool.make_gymnasium(sys.argv[1], **json.loads(sys.argv[2]))
+import json, os, sys
+from fastrl.envs.pool import library
+pool = library().make_gymnasium(sys.argv[1], **json.loads(sys.argv[2]))
 pool.reset()
+os.chdir(sys.argv[3])
 pool.render()
 """
 
@@ -102,12 +111,12 @@ def for_rendering(name: str, kwargs: dict[str, Any]) -> dict[str, Any]:
     """The settings of a pool that can draw. Without OpenGL, MuJoCo ends the process, so another process tries first."""
     envpool, task, kwargs = library(), translate(name)[0], kwargs | {"render_mode": "rgb_array"}
     assert envpool
-    if not type(envpool.make_spec(task)).__name__.startswith(("Atari", "CartPole", "Acrobot", "MountainCar", "Lunar")):
-        trial = subprocess.run(
-            [sys.executable, "-c", _DRAW_ONCE, task, json.dumps(kwargs)], capture_output=True, text=True
-        )
+    if not type(envpool.make_spec(task)).__name__.startswith(_DRAWN_WITHOUT_OPENGL):
+        command = [sys.executable, "-c", _DRAW_ONCE, task, json.dumps(kwargs)]
+        with tempfile.TemporaryDirectory() as scratch:  # for the log that MuJoCo leaves
+            trial = subprocess.run([*command, scratch], capture_output=True, text=True)
         if trial.returncode:
-            said = trial.stderr.strip().rpartition("\n")[2] or f"exit code {trial.returncode}"
+            said = (trial.stdout or trial.stderr).strip().rpartition("\n")[2] or f"exit code {trial.returncode}"
             raise UsageError(
                 f"envpool cannot draw {name} on this machine ({said}). MuJoCo needs OpenGL: on Debian or Ubuntu "
                 "without a GPU, install libegl1 and libgl1-mesa-dri."

@@ -58,7 +58,7 @@ def caption(moment: Moment) -> Image.Image:
     colour = "white" if not moment.reward else "#7ddc8b" if moment.reward > 0 else "#ff8a7a"
     pen.text((8, 4), f"episode {moment.episode}", "white", font)
     pen.text((160, 4), f"step {moment.step:,}", "white", font)
-    pen.text((8, 25), f"reward {moment.reward:+.4g}", colour, font)
+    pen.text((8, 25), f"reward {moment.reward:+z.4g}", colour, font)
     pen.text((160, 25), f"return {moment.total:,.5g}", "white", font)
     return frame
 

@@ -1,3 +1,4 @@
+import ctypes.util
 import dataclasses
 from pathlib import Path
 
@@ -79,6 +80,7 @@ def test_mujoco_plays_where_there_is_opengl_and_says_so_where_there_is_not():
         assert play.play(run.path, Path("a.gif"), max_steps=2)[0].picture.std() > 10
     except UsageError as error:
         assert "MuJoCo needs OpenGL" in str(error) and not Path("a.gif").exists()
+        assert not ctypes.util.find_library("EGL_mesa") and not Path("MUJOCO_LOG.TXT").exists()
 
 
 def test_a_renderer_that_ends_its_process_does_not_end_ours(monkeypatch):
