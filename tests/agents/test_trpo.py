@@ -176,9 +176,9 @@ def test_a_rejected_or_empty_step_leaves_the_same_bits(monkeypatch, env, case):
     assert agent.actor.model.params.equal(before) and report[:3] == (0, 0, 0 if case in ("flat", "zero") else 10)
 
 
-def test_delta_halves_on_schedule():
-    with agent_of("trpo", "Pendulum-v1", batch_steps=512, delta=0.04, delta_halving=512, cg_damping=0.01) as agent:
-        for limit in (0.02, 0.04 / 3, 0.01):
+def test_delta_holds_and_then_falls():
+    with agent_of("trpo", "Pendulum-v1", batch_steps=512, delta=0.04, delta_hold=512, cg_damping=0.01) as agent:
+        for limit in (0.04, 0.02, 0.04 / 3, 0.01):
             agent.iterate()
             assert limit / 3 < agent.metrics()["kl"] <= limit
 

@@ -130,8 +130,8 @@ class Agent:
         old, step = self._natural_step(x, action, advantage, fisher_x)
         self.phases.enter("line search")
         config = self.config
-        if config.delta_halving:
-            slowing = 1 + self.env.steps / config.delta_halving
+        if 0 < config.delta_hold < self.env.steps:
+            slowing = min(10, self.env.steps / config.delta_hold)
             config, step = dataclasses.replace(config, delta=config.delta / slowing), step / math.sqrt(slowing)
         return update.line_search(self.actor, config, x, action, advantage, old, step, self._average)
 

@@ -30,7 +30,7 @@ class TrpoConfig:
     critic_lr: float = option(2e-3, "The critic's learning rate.", low=0)
 
     delta: float = option(0.03, "Largest mean KL divergence of a step.", above=0)
-    delta_halving: int = option(0, "Steps after which delta is a half, then a third, and so on; 0 keeps it.", low=0)
+    delta_hold: int = option(0, "Steps after which delta falls as 1/steps, to a tenth; 0 holds it for good.", low=0)
     cg_iterations: int = option(10, "Most conjugate-gradient iterations.", low=1)
     cg_damping: float = option(0.1, "Added to the diagonal of the Fisher matrix.", low=0)
     cg_tolerance: float = option(1e-10, "Squared residual at which conjugate gradient stops.", low=0)
@@ -43,10 +43,11 @@ class TrpoConfig:
 _CLASSIC = {
     "critic": False, "gamma": 0.98, "delta": 0.01, "cg_damping": 1e-3, "fisher_fraction": 0.1,
     "line_search_shrink": 1.5, "log_std": 1 / math.e, "scale_actions": False, "batch_steps": 12_000, "num_envs": 6,
-    "default_steps": 1_200_000, "eval_every": 60_000,
+    "delta_hold": 0, "default_steps": 1_200_000, "eval_every": 60_000,
 }
 _CONTROL = {"num_envs": 32, "default_steps": 300_000, "eval_every": 4096}
-_LOCOMOTION = {"num_envs": 32, "default_steps": 1_000_000, "eval_every": 20_480}
+_LOCOMOTION = {"delta_hold": 200_000, "num_envs": 32, "default_steps": 1_000_000, "eval_every": 20_480}
+_PIXELS = _LOCOMOTION | {"delta_hold": 0, "hidden": (128,), "normalize": False, "fisher_fraction": 0.1}
 # fmt: on
 
 
@@ -56,5 +57,5 @@ def defaults(spec: "Spec", classic: bool, given: dict[str, Any]) -> dict[str, An
         settings = settings | {"normalize": False, "eval_episodes": 200}
     elif spec.kind != "vector":
         net = "nature" if min(spec.shape[1:]) >= 36 else "fruit"
-        settings = _LOCOMOTION | {"net": net, "hidden": (128,), "normalize": False, "fisher_fraction": 0.1}
+        settings = _PIXELS | {"net": net}
     return settings | (_CLASSIC if classic else {}) | {"report_every": 1}
