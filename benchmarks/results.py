@@ -28,6 +28,7 @@ def trpo(task, published, flags=""):
 
 _FRUIT = "bootdqn --env Fruit-v0 --steps 8000"
 _ONE_HEAD = "--heads 1 --prior-scale 0 --epsilon-start 1 --epsilon-end 0.02"
+_LIKE_ARS = "--population 16 --sigma 0.03 --lr 0.01 --shaping log-rank --step-cost 1"
 _PONG = "dqn --env Pong-v5 --steps 128000 --eval-every 32000 --eval-episodes 4"
 
 STUDIES = {
@@ -45,7 +46,7 @@ STUDIES = {
     ],
     "es": [
         Row("Swimmer", "es --env Swimmer-v5 --steps 2e6 --eval-every 2e5 --eval-episodes 5", 355),
-        Row("Hopper", "es --env Hopper-v5 --steps 7e6 --target-return 3344", 3344),
+        Row("Hopper", f"es --env Hopper-v5 --steps 7e6 --target-return 3344 {_LIKE_ARS}", 3344),
     ],
     "fruit": [
         Row("DQN", f"{_FRUIT} {_ONE_HEAD}"),

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from fastrl import options
 from fastrl.cli.flags import FileFlag, parse, parse_agent, parse_into
-from fastrl.errors import RunError, UsageError
+from fastrl.errors import RunError
 from fastrl.options import option
 from fastrl.perf.options import BenchConfig, ProfileConfig
 from fastrl.runs.config import RunConfig, resolve
+from fastrl.runs.files import check_output
 
 
 @dataclasses.dataclass
@@ -32,8 +33,8 @@ def envs(args: Sequence[str]) -> None:
 def bench(args: Sequence[str]) -> None:
     """Measure the throughput of envs, samplers, noise, updates and whole loops."""
     names, config = parse_into(BenchConfig, "bench", str(bench.__doc__), args, "case...")
-    if config.plot and not Path(config.plot).parent.is_dir():
-        raise UsageError(f"Cannot write {config.plot}: its folder does not exist.")
+    if config.plot:
+        check_output(Path(config.plot), ".png", ".svg", ".pdf")
     from rich.console import Console
 
     from fastrl.perf import cases, display

@@ -1,6 +1,7 @@
 """The commands that train."""
 
 import collections
+import contextlib
 import os
 import shlex
 import statistics
@@ -11,9 +12,9 @@ from typing import TYPE_CHECKING
 
 from fastrl import options
 from fastrl.cli.flags import FileFlag, parse, parse_agent
-from fastrl.errors import RunError, UsageError
+from fastrl.errors import RunError
 from fastrl.runs import start
-from fastrl.runs.config import RunConfig, read_file
+from fastrl.runs.config import RunConfig, beneath, read_file
 from fastrl.runs.folder import SWEEP
 from fastrl.sweeps.plan import SweepConfig, read_grid
 
@@ -45,10 +46,8 @@ def sweep(args: Sequence[str]) -> None:
     agent, flags = parse_agent("sweep", str(sweep.__doc__), args, SweepConfig, RunConfig, FileFlag)
     if "grid" in flags:
         flags["grid"] = read_grid(flags["grid"])
-    stored = read_file(file) if (file := flags.pop("config", None)) else {}
-    if (named := stored.pop("agent", agent)) != agent:
-        raise UsageError(f"{file} is for the agent {named}, not {agent}.")
-    stored = {key: value for key, value in stored.items() if key.replace("-", "_") not in (*flags, "seed")}
+    stored = beneath(flags, read_file(file), agent, file) if (file := flags.pop("config", None)) else {}
+    stored.pop("seed", None)
     from fastrl.sweeps import start as sweeps
 
     quiet = flags.get("quiet", False)
@@ -56,7 +55,11 @@ def sweep(args: Sequence[str]) -> None:
 
 
 def _teller(quiet: bool) -> Callable[[str], None]:
-    return lambda line: None if quiet else print(line, file=sys.stderr)
+    def say(line: str) -> None:
+        with contextlib.suppress(BrokenPipeError):  # the runs must still get to save
+            print(line, file=sys.stderr)
+
+    return (lambda _: None) if quiet else say
 
 
 def _tell_how_to_go_on(path: Path) -> None:
@@ -75,9 +78,9 @@ def _report_run(execute: Callable[[], start.Run], quiet: bool) -> None:
         _tell_how_to_go_on(run.path)
     if not quiet:
         score = "" if summary["eval_return"] is None else f"eval return {summary['eval_return']:,.2f} after "
+        ending = {"target": "Reached the target", "signal": "Stopped"}.get(summary["stopped_by"], "Finished")
         print(
-            f"{'Reached the target' if summary['reached_target'] else 'Finished'}: "
-            f"{score}{summary['env_steps']:,} steps "
+            f"{ending}: {score}{summary['env_steps']:,} steps "
             f"and {summary['train_seconds']:,.2f} s of training ({summary['steps_per_second']:,.0f} steps/s). "
             f"Saved in {run.path}"
         )

@@ -37,6 +37,16 @@ class EnvSource:
     fixed_size: int | None = None  # the size of a user's own vector env
     note: str = ""  # for the user, on how the backend was chosen
 
+    @property
+    def on_host(self) -> bool:
+        """Whether it steps on the CPU wherever the agent is."""
+        return self.backend != "native"
+
+    @property
+    def has_threads(self) -> bool:
+        """Whether it steps on threads of its own, which run beside Python and compete with torch's."""
+        return self.backend == "envpool"
+
     def make(
         self,
         num_envs: int,

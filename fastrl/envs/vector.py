@@ -94,7 +94,8 @@ class GymnasiumEnv(HostEnv):
         try:
             frames = self._envs.render()
         except Exception as error:
-            raise UsageError(f"{self.spec.name} cannot be drawn: {type(error).__name__}: {error}") from error
+            remedy = ". Without a display, set MUJOCO_GL=egl." if "OpenGL" in str(error) else ""
+            raise UsageError(f"{self.spec.name} cannot be drawn: {type(error).__name__}: {error}{remedy}") from error
         if frames is None or np.ndim(frames[0]) != 3:
             raise UsageError(f"{self.spec.name} cannot be drawn: its render() gives no image in rgb_array mode.")
         return np.asarray(frames[0], np.uint8)

@@ -21,7 +21,7 @@ Function = Callable[..., Any]
 
 # numba checks cached code against the kernel's own file alone. These files hold helpers that others compile in.
 _PACKAGE = Path(__file__).parent.parent
-_HELPERS = [*sorted(_PACKAGE.glob("kernels/*.py")), _PACKAGE / "envs/tasks.py"]
+_HELPERS = [*sorted(_PACKAGE.glob("kernels/*.py")), _PACKAGE / "envs/tasks.py", _PACKAGE / "envs/native.py"]
 _HELPERS_DIGEST = zlib.crc32(b"".join(path.read_bytes() for path in _HELPERS))
 
 _FAST_MATH = {"reassoc", "contract", "nsz", "arcp"}

@@ -112,4 +112,4 @@ def plot_bench(report: dict[str, Any], path: Path) -> None:
         axes.grid(alpha=0.3)
         axes.legend(fontsize="small")
     with replacing(path) as partial:
-        figure.savefig(partial, format="png", dpi=110)
+        figure.savefig(partial, dpi=110)

@@ -10,12 +10,12 @@ import torch
 
 from fastrl import machine
 from fastrl.agents.base import Agent
-from fastrl.errors import UsageError
 from fastrl.perf.ceilings import ceilings
 from fastrl.phases import Phases
 from fastrl.runs.build import build
 from fastrl.runs.clock import Clock
 from fastrl.runs.config import Settings
+from fastrl.runs.files import check_output
 
 DEFAULT_SECONDS = 5.0
 _TRACE_SECONDS = 0.25  # a trace grows by tens of megabytes a second
@@ -63,8 +63,8 @@ def _train(agent: Agent, timer: Timer, seconds: float, steps: float) -> float:
 
 def run(settings: Settings, steps: int | None, trace: str | None) -> dict[str, Any]:
     """Profiles steady training: warm-up collection and compilation are left out, and no run folder is written."""
-    if trace and (not Path(trace).parent.is_dir() or Path(trace).is_dir()):
-        raise UsageError(f"Cannot write the trace to {trace}: it must be a file in a folder that exists.")
+    if trace:
+        check_output(Path(trace), ".json", ".gz")
     timer, seconds = Timer(), settings.run.seconds or (math.inf if steps else DEFAULT_SECONDS)
     with build(settings, timer) as (context, agent):
         timer.device = context.device

@@ -77,6 +77,11 @@ class Settings:
         return {key: plain(value) for key, value in merged.items() if value is not None and key not in _UNSAVED}
 
 
+def reaches(score: float | None, target: float | None) -> bool:
+    """To within the rounding of float32 rewards, in which a perfect Deep Sea episode may pay 0.98999998."""
+    return score is not None and target is not None and score >= target - 1e-6 * abs(target)
+
+
 def plain(value: Any) -> Any:
     """A setting as TOML and JSON can hold it."""
     if isinstance(value, dict):
@@ -97,16 +102,20 @@ def read_file(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise UsageError(f"{path} is not UTF-8 TOML: {error}.") from None
 
 
+def beneath(flags: dict[str, Any], stored: dict[str, Any], agent: str, file: object) -> dict[str, Any]:
+    """The settings of a file that the flags do not replace."""
+    if (named := stored.get("agent", agent)) != agent:
+        raise UsageError(f"{file} is for the agent {named}, not {agent}.")
+    return {key: value for key, value in stored.items() if key.replace("-", "_") not in (*flags, "agent")}
+
+
 def resolve(
     agent: str, flags: dict[str, Any], file: str | os.PathLike[str] | None = None, stored: dict[str, Any] | None = None
 ) -> Settings:
     """Flags win over the file, and the file over the preset. `stored` is the file's table, if it has been read."""
     chosen = family(agent)
-    stored = dict(stored or {}) if stored is not None or file is None else read_file(file)
-    if (named := stored.pop("agent", agent)) != agent:
-        raise UsageError(f"{file} is for the agent {named}, not {agent}.")
     flags = options.check(flags, RunConfig, chosen.config)
-    stored = {key: value for key, value in stored.items() if key.replace("-", "_") not in flags}
+    stored = beneath(flags, read_file(file) if stored is None and file else stored or {}, agent, file)
     for key, value in stored.items():
         if FUNCTION in (value.values() if isinstance(value, dict) else [value]):
             raise UsageError(f"In {file}, {key} was Python code, which is not saved. Pass {key}= again, from Python.")

@@ -1,5 +1,6 @@
 """The run folder: its files, and the lock that gives it one writer."""
 
+import contextlib
 import csv
 import itertools
 import json
@@ -22,15 +23,16 @@ EVENTS, SWEEP = "tensorboard", "sweep.toml"
 def fresh_path(agent: str, env: str) -> Path:
     """Makes a new folder under runs/."""
     stem = re.sub(r"[^\w.-]+", "_", f"{agent}-{env}") + time.strftime("-%Y%m%d-%H%M%S")
-    for attempt in itertools.count(1):
-        path = Path("runs", stem if attempt == 1 else f"{stem}-{attempt}")
-        try:
-            path.mkdir(parents=True)
-        except FileExistsError:
-            continue
-        except OSError as error:
-            raise UsageError(f"Cannot make {path}: {error.strerror}. Name a folder with --out.") from None
-        break
+    path = Path("runs", stem)
+    try:
+        path.parent.mkdir(exist_ok=True)
+        for attempt in itertools.count(2):
+            with contextlib.suppress(FileExistsError):
+                path.mkdir()
+                break
+            path = path.with_name(f"{stem}-{attempt}")
+    except OSError as error:
+        raise UsageError(f"Cannot make {path}: {error.strerror}. Name a folder with --out.") from None
     return path
 
 

@@ -5,28 +5,24 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from fastrl import machine, options
 from fastrl.agents.base import Agent, Context
 from fastrl.errors import RunError, UsageError
 from fastrl.runs import archive, policy
 from fastrl.runs.board import Board
 from fastrl.runs.clock import Clock
-from fastrl.runs.config import RunConfig, Settings
+from fastrl.runs.config import RunConfig, Settings, reaches
 from fastrl.runs.evaluate import MOST_ENVS, evaluate
 from fastrl.runs.folder import BEST, CHECKPOINT, EVENTS, POLICY, SUMMARY, RunFolder
 from fastrl.runs.progress import Progress
 
 Callback = Callable[[dict[str, float]], Any]
 
-# The run's options that do not shape the state in a checkpoint.
-_FREE_TO_CHANGE = options.fields(RunConfig).keys() - {
-    "env",
-    "env_kwargs",
-    "backend",
-    "num_envs",
-    "seed",
-    "eval_episodes",
-}
+# The run's options that shape the state in a checkpoint.
+_FIXED = {"env", "env_kwargs", "backend", "num_envs", "seed", "eval_episodes"}
+_FREE_TO_CHANGE = options.fields(RunConfig).keys() - _FIXED
 
 
 class AlreadyFinished(UsageError):
@@ -40,6 +36,7 @@ class Loop:
         self.settings, self.context, self.agent, self.folder, self.clock = settings, context, agent, folder, clock
         self.config, self.board = settings.run, board
         self.stopped: str | None = None  # why
+        self._signalled = False
         most = agent.env.num_envs if self.config.subprocesses else MOST_ENVS
         self._eval_env = context.make_env(min(self.config.eval_episodes, most), "evaluate")
         self._eval_env.reset()  # some backends build on their first reset, and that is start-up
@@ -50,7 +47,7 @@ class Loop:
         self._first_step, self._first_second = 0, 0.0  # where this process took over
 
     def interrupt(self) -> None:
-        self.stopped = "signal"
+        self._signalled, self.stopped = True, self.stopped or "signal"
 
     def _going_on(self) -> bool:
         """Any rank can stop them all, and the others only do so on a signal."""
@@ -94,9 +91,9 @@ class Loop:
         next_eval, next_report, next_save = (_after(env.steps, period) for period in periods)
         saved_at = self.clock.seconds("train")
         if env.steps and (self._spent() or self._reached_target()):
-            self.stopped = self._spent() or "target"
             if self._evaluated_at != env.steps:
                 self._evaluate()
+            self.stopped = self.stopped or ("target" if self._reached_target() else self._spent())
         while self._going_on():
             self.agent.iterate()
             self.context.phases.enter("loop")
@@ -111,8 +108,9 @@ class Loop:
                 self.folder.append_metrics(row)
                 self.board.add(row)
                 self._rows += 1
-                if callback and callback(row) and not self.stopped:
-                    self.stopped = "callback"
+                answer = callback and callback(row)
+                if answer is True or answer is np.True_:  # not the count that a bare `file.write` returns
+                    self.stopped = self.stopped or "callback"
             if progress.due() or self.stopped:
                 progress.show(self._row() | {"eval_return": self._eval_return}, self._fraction())
             if not self.stopped and (steps >= next_save or seconds >= saved_at + config.checkpoint_seconds):
@@ -124,9 +122,10 @@ class Loop:
         config, actor = self.config, self.agent.actor
         with self.clock.counting("eval"):
             returns = evaluate(
-                actor, self._eval_env, config.eval_episodes, config.eval_step_limit, lambda: self.stopped == "signal"
+                actor, self._eval_env, config.eval_episodes, config.eval_step_limit, lambda: self._signalled
             )
         if returns is None:
+            self.stopped = "signal"
             return
         self._eval_return, self._evaluated_at = float(returns.mean()), self.agent.env.steps
         if not self._eval_return <= self._best_return:
@@ -135,7 +134,7 @@ class Loop:
             self.stopped = "target"
 
     def _reached_target(self) -> bool:
-        return self.config.target_return is not None and self._eval_return >= self.config.target_return
+        return reaches(self._eval_return, self.config.target_return)
 
     def _fraction(self) -> float | None:
         spent = ((self.agent.env.steps, self.config.steps), (self.clock.seconds("train"), self.config.seconds))

@@ -13,9 +13,15 @@ random.setstate(_before)
 _BAR_SECONDS, _LINE_SECONDS = 0.25, 5.0
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Ctrl-C ends `| tee` first, and rich would then exit before the run was saved."""
+        self.quiet = True
+
+
 class Progress:
     def __init__(self, title: str, quiet: bool) -> None:
-        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=quiet)
+        self._console = _Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=quiet)
         # rich's bar would need ipywidgets there, and a notebook paints standard error red.
         self._notebook = self._console.is_jupyter and not quiet
         self._title, self._bar = title, None

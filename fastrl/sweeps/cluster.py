@@ -23,8 +23,8 @@ _SECONDS_BETWEEN_LOOKS = 1.0  # at the stop flag, each of which is a round trip
 
 
 @contextlib.contextmanager
-def connected(address: str, threads: int) -> Iterator[None]:
-    """To a cluster that has room for a run of so many threads."""
+def connected(address: str, threads: int, gpu: bool) -> Iterator[None]:
+    """To a cluster that has room for such a run, which Ray would otherwise keep waiting for good."""
     ray, on_sigterm = require("ray", "ray"), signal.getsignal(signal.SIGTERM)
     try:
         if address not in ("auto", "local"):  # Ray would retry for minutes
@@ -42,6 +42,8 @@ def connected(address: str, threads: int) -> Iterator[None]:
     try:
         if 0 < (most := max(node["Resources"].get("CPU", 0) for node in ray.nodes())) < threads:
             raise UsageError(f"Each run is to have {threads} threads, but the largest Ray node has {most:g} CPUs.")
+        if gpu and not ray.cluster_resources().get("GPU"):
+            raise UsageError("device cuda was asked for, but the Ray cluster has no GPU. Use --device cpu.")
         yield
     finally:
         ray.shutdown()
@@ -60,7 +62,7 @@ def run(
         while waiting and len(running) < at_once and not stopping():
             job = waiting.popleft()
             sent = [ray.put(piece) for piece in _pieces(home / job.name)]
-            running[task.options(num_gpus=int(job.table["device"] == "cuda")).remote(job, threads, sent, flag)] = job
+            running[task.options(num_gpus=int(job.needs_gpu)).remote(job, threads, sent, flag)] = job
         if stopping() and not told:
             told = bool(flag.set.remote())
         for results in ray.wait(list(running), timeout=0.2)[0]:

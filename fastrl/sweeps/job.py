@@ -3,13 +3,14 @@
 import contextlib
 import dataclasses
 import json
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from fastrl.errors import RunError, UsageError
 from fastrl.runs import start
-from fastrl.runs.config import BUDGETS, read_file
+from fastrl.runs.config import reaches, read_file
 from fastrl.runs.folder import CONFIG, SUMMARY
 
 
@@ -17,6 +18,10 @@ from fastrl.runs.folder import CONFIG, SUMMARY
 class Job:
     name: Path  # its folder, within the sweep's
     table: dict[str, Any]  # what its config.toml is to hold
+
+    @property
+    def needs_gpu(self) -> bool:
+        return self.table["device"] == "cuda"
 
     def check(self, folder: Path) -> None:
         """Refuses a folder that holds some other run."""
@@ -34,9 +39,11 @@ class Job:
             summary = json.loads((folder / SUMMARY).read_text(encoding="utf-8-sig"))
         except (OSError, ValueError):
             return None
-        used = (summary["env_steps"], summary["train_seconds"], summary["eval_return"])
-        pairs = [(amount, self.table.get(name)) for amount, name in zip(used, BUDGETS, strict=True)]
-        spent = any(amount is not None and budget is not None and amount >= budget for amount, budget in pairs)
+        spent = (
+            summary["env_steps"] >= self.table.get("steps", math.inf)
+            or summary["train_seconds"] >= self.table.get("seconds", math.inf)
+            or reaches(summary["eval_return"], self.table.get("target_return"))
+        )
         return summary if spent and summary["stopped_by"] in ("steps", "seconds", "target") else None
 
     def advance(self, folder: Path, threads: int, should_stop: Callable[[], bool]) -> str | None:

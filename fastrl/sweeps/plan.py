@@ -11,7 +11,7 @@ from fastrl import options
 from fastrl.agents import family
 from fastrl.errors import UsageError
 from fastrl.options import option
-from fastrl.runs.config import RunConfig, resolve
+from fastrl.runs.config import RunConfig, Settings, resolve
 from fastrl.sweeps.job import Job
 
 _NOT_IN_A_GRID = ("out", "quiet", "threads", "rank_timeout")
@@ -33,6 +33,21 @@ class SweepConfig:
     def __post_init__(self) -> None:
         if not self.seeds or len(set(self.seeds)) < len(self.seeds):
             raise UsageError(f"seeds must be one or more different numbers, not {list(self.seeds)}.")
+        for name, values in self.grid.items():
+            if name in _NOT_IN_A_GRID:
+                raise UsageError(f"A grid cannot vary {name}.")
+            if not isinstance(values, list) or not values:
+                raise UsageError(f"The grid needs a list of values for {name}, not {values!r}.")
+
+
+def widened(config: SweepConfig, earlier: SweepConfig) -> SweepConfig:
+    """With the seeds and grid values that its folder already has, so that no run is forgotten."""
+    if list(config.grid) != list(earlier.grid):
+        raise UsageError(f"This folder's sweep varies {', '.join(earlier.grid) or 'only seeds'}. Choose another --out.")
+    grid = {
+        key: [*old, *(value for value in config.grid[key] if value not in old)] for key, old in earlier.grid.items()
+    }
+    return dataclasses.replace(config, seeds=tuple(dict.fromkeys(earlier.seeds + config.seeds)), grid=grid)
 
 
 def read_grid(words: list[str]) -> dict[str, list[Any]]:
@@ -58,21 +73,27 @@ def jobs(agent: str, config: SweepConfig, shared: dict[str, Any]) -> list[Job]:
     """Every combination with every seed. All are checked now, so that a mistake does not wait for its turn."""
     if "seed" in (*shared, *config.grid):
         raise UsageError("A sweep takes its seeds from --seeds.")
-    for name, values in config.grid.items():
-        if name in _NOT_IN_A_GRID:
-            raise UsageError(f"A grid cannot vary {name}.")
-        if not isinstance(values, list) or not values:
-            raise UsageError(f"The grid needs a list of values for {name}, not {values!r}.")
     found = []
     for values in itertools.product(*config.grid.values()):
         point = dict(zip(config.grid, values, strict=True))
         given = shared | _as_options(agent, point, shared.get("env_kwargs", {}))
-        table = resolve(agent, given).table()
+        table = _checked(resolve(agent, given), here=not config.ray).table()
         group = ",".join(f"{key.removeprefix('env_kwargs.')}={_word(value)}" for key, value in point.items())
         found += [Job(Path(group, f"seed-{seed}"), table | {"seed": seed}) for seed in config.seeds]
     if len({job.name for job in found}) < len(found):
         raise UsageError("Two of the grid's values are written alike.")
     return found
+
+
+def _checked(settings: Settings, here: bool) -> Settings:
+    """Raises what a run would on choosing its device and building its network."""
+    from fastrl.machine import CPU
+    from fastrl.runs.build import device_for
+
+    if here:
+        device_for(settings.run)
+    family(settings.agent).module().Actor(settings.config, settings.source.spec, CPU)
+    return settings
 
 
 def _as_options(agent: str, point: dict[str, Any], env_kwargs: dict[str, Any]) -> dict[str, Any]:

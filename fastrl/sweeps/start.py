@@ -15,6 +15,7 @@ from fastrl.errors import UsageError
 from fastrl.runs import folder, signals
 from fastrl.runs.config import BUDGETS, RunConfig, plain, read_file
 from fastrl.runs.folder import CONFIG, SWEEP
+from fastrl.runs.start import RESUME_OPTIONS
 from fastrl.sweeps import cluster, local, plan
 from fastrl.sweeps.job import Job
 
@@ -34,21 +35,26 @@ def sweep(agent: str, given: dict[str, Any], say: Callable[[str], None]) -> Swee
     given = options.check(given, plan.SweepConfig, RunConfig, family(agent).config)
     config, out, budget = options.build(plan.SweepConfig, given), given.pop("out", None), given.get("threads")
     shared = {key: value for key, value in given.items() if key not in (*options.fields(config), "threads")}
-    jobs = plan.jobs(agent, config, shared)
     if out and Path(out, CONFIG).exists():
         raise UsageError(f"{out} already holds a run. Choose another --out.")
-    for job in jobs if out else ():
-        job.check(Path(out, job.name))
+    earlier = read_file(Path(out, SWEEP)) if out and Path(out, SWEEP).exists() else {}
+    if earlier:
+        own = options.check({key: earlier.get(key) for key in options.fields(config)}, plan.SweepConfig)
+        config = plan.widened(config, options.build(plan.SweepConfig, own))
+    request = plain({"agent": agent} | given | options.values(config) | {"quiet": None})
+    jobs = plan.jobs(agent, config, shared)
+    if out and _experiment(request) != _experiment(earlier):  # else they are its runs, even if defaults have moved
+        for job in jobs:
+            job.check(Path(out, job.name))
     left = [job for job in jobs if not (out and job.finished_summary(Path(out, job.name)))]
     at_once, threads = _share(config, budget, max(1, len(left)))
 
     with contextlib.ExitStack() as stack:
         if config.ray and left:
-            stack.enter_context(cluster.connected(config.ray, threads))
+            stack.enter_context(cluster.connected(config.ray, threads, any(job.needs_gpu for job in left)))
         path = Path(out) if out else folder.fresh_path(f"sweep-{agent}", jobs[0].table["env"])
         home = stack.enter_context(folder.RunFolder(path))
-        given.pop("quiet", None)
-        home.write(SWEEP, tomli_w.dumps(plain({"agent": agent} | given)))
+        home.write(SWEEP, tomli_w.dumps(request))
         where = f"on Ray ({config.ray})" if config.ray else f"{at_once} at once"
         say(f"{len(left)} of {len(jobs)} runs to do, {where}, with {threads} thread(s) each -> {path}")
         errors: dict[Path, str | None] = {}
@@ -69,6 +75,11 @@ def resume(path: Path, changes: dict[str, Any], say: Callable[[str], None]) -> S
     if changes.keys() & set(BUDGETS):
         stored = {key: value for key, value in stored.items() if key not in BUDGETS}
     return sweep(str(stored.pop("agent", None)), stored | changes | {"out": path}, say)
+
+
+def _experiment(request: dict[str, Any]) -> dict[str, Any]:
+    free = (*RESUME_OPTIONS, *options.fields(plan.SweepConfig))
+    return {key: value for key, value in request.items() if key not in free}
 
 
 def _share(config: plan.SweepConfig, budget: int | None, runs: int) -> tuple[int, int]:

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from fastrl.errors import UsageError, suggest
-from fastrl.runs.config import BUDGETS, read_file
+from fastrl.runs.config import BUDGETS, reaches, read_file
 from fastrl.runs.files import check_output, replacing
 from fastrl.runs.folder import CONFIG, METRICS, read_metrics
 
@@ -39,7 +39,7 @@ class Record:
 
     @property
     def reached_target(self) -> bool:
-        return self.metrics["eval_return"][-1] >= self.settings.get("target_return", math.inf)
+        return reaches(self.metrics["eval_return"][-1], self.settings.get("target_return"))
 
 
 def find_runs(folders: Sequence[str | Path]) -> list[Record]:
@@ -93,6 +93,9 @@ def band(curves: list[np.ndarray], held: list[bool]) -> tuple[np.ndarray, ...]:
     ys = [np.interp(x, at, y, right=None if hold else np.nan) for (at, y), hold in zip(curves, held, strict=True)]
     edge = 25 if len(curves) >= _QUARTILES_FROM else 0
     enough = (~np.isnan(ys)).sum(0) > len(curves) / 2  # so that the longest seed does not pass for the median
+    if not enough.any():  # most end before the last begins, so their ends make one point
+        ends = np.array([curve[:, -1:] for curve in curves])
+        x, ys, enough = np.median(ends[:, 0], 0), list(ends[:, 1]), np.array([True])
     return x[enough], *np.nanpercentile(np.array(ys)[:, enough], [edge, 50, 100 - edge], axis=0)
 
 

@@ -211,7 +211,7 @@ def test_the_critic_fits_returns_of_any_size():
         critic.fit(x, returns := 5000 + 1000 * x[:, 0].tanh(), critic(x))
     assert maths.explained_variance(critic(x), returns) > 0.98
     before = critic(x)
-    critic._change_units(returns / 7, 0)
+    critic._change_units(*torch.var_mean(returns / 7), 0)
     torch.testing.assert_close(critic(x), before, rtol=1e-4, atol=0)
 
 

@@ -1,10 +1,14 @@
+import io
+import os
 import shutil
+import signal
 import sys
 
 import pytest
 
 import fastrl
 from fastrl.runs import progress
+from fastrl.runs.config import reaches
 from fastrl.runs.folder import read_metrics
 
 ROW = {"env_steps": 1200, "steps_per_second": 3400.0, "train_seconds": 0.4, "return_mean": 5.0, "eval_return": 6.0}
@@ -55,3 +59,33 @@ def test_a_notebook_gets_one_line_that_is_rewritten(capsys, monkeypatch):
     shown()
     text = capsys.readouterr().out
     assert text.count("\n") == 2 and text.count("\r") == 2 and "2,400 steps" in text and "\x1b" not in text
+
+
+def test_a_run_outlives_the_reader_of_its_progress(monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with io.TextIOWrapper(io.FileIO(writer, "w"), write_through=True) as broken, monkeypatch.context() as patch:
+        patch.setattr(sys, "stderr", broken)
+        run = fastrl.train("trpo", "Pendulum-v1", steps=2048)
+    assert fastrl.resume(run.path, steps=4096, quiet=True).summary["updates"] == 2
+
+
+def test_a_callback_that_returns_a_count_does_not_stop_the_run():
+    assert fastrl.train("trpo", "Pendulum-v1", steps=4096, quiet=True, callback=len).summary["updates"] == 2
+
+
+def test_a_signal_after_the_last_evaluation_leaves_the_run_finished():
+    with pytest.raises(KeyboardInterrupt) as caught:
+        fastrl.train("trpo", "Pendulum-v1", steps=2048, callback=lambda _: signal.raise_signal(signal.SIGINT))
+    assert caught.value.run.summary["stopped_by"] == "steps"
+
+
+def test_a_target_allows_for_rounding_and_no_more():
+    assert reaches(0.98999998, 0.99) and reaches(-200.0001, -200)
+    assert not reaches(0.9899, 0.99) and not reaches(float("nan"), 0) and not reaches(1, None)
+
+
+def test_a_runs_folder_that_leads_nowhere_is_named(tmp_path):
+    (tmp_path / "runs").symlink_to("unmounted")
+    with pytest.raises(fastrl.UsageError, match="Cannot make runs"):
+        fastrl.train("trpo", "Pendulum-v1")

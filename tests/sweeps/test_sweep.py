@@ -12,10 +12,11 @@ from pathlib import Path
 import pytest
 
 import fastrl
+from fastrl.agents.trpo import config as trpo
 from fastrl.cli import main
 from fastrl.runs.config import read_file
 from fastrl.runs.folder import read_metrics
-from fastrl.sweeps import cluster, plan
+from fastrl.sweeps import cluster, local, plan
 from tests.runs.test_resume import same_policy
 
 FRAGILE = """
@@ -71,6 +72,21 @@ def test_a_sweep_runs_each_job_as_train_would_and_then_only_what_is_left(capsys)
     assert Path("s.png").stat().st_size > 5000
 
 
+def test_added_seeds_join_the_earlier_ones_even_if_the_defaults_have_moved(monkeypatch):
+    def in_this_process(jobs, home, *_):
+        return [(job, job.advance(home / job.name, 1, bool)) for job in jobs]
+
+    monkeypatch.setattr(local, "run", in_this_process)
+    command = "sweep trpo --env Pendulum-v1 --steps 2048 --out s".split()
+    main([*command, "--seeds", "0", "--grid", "delta=0.01"])
+    monkeypatch.setitem(trpo._CONTROL, "gamma", 0.5)
+    main([*command, "--seeds", "1", "--grid", "delta=0.02"])
+    main("resume s --steps 4096".split())
+    assert [steps_of(Path("s", run)) for run in statuses("s")] == [4096] * 4
+    with pytest.raises(SystemExit, match="2"):
+        main([*command, "--grid", "gamma=0.9"])
+
+
 def test_a_run_that_fails_or_crashes_does_not_stop_the_rest(capsys):
     Path("fragile.py").write_text(FRAGILE)
     with pytest.raises(SystemExit, match="1"):
@@ -113,6 +129,8 @@ def test_on_ray_folders_come_back_when_stopped_and_go_out_again_to_resume(monkey
         signal.raise_signal(signal.SIGINT)
 
     try:
+        with pytest.raises(fastrl.UsageError, match="no GPU"), cluster.connected(address, 1, gpu=True):
+            pass
         threading.Thread(target=interrupt_once_a_run_has_begun, daemon=True).start()
         main(f"sweep trpo --env Pendulum-v1 --seconds 100 --eval-every 0 --seeds 0 1 --ray {address} --out s".split())
         assert set(statuses("s").values()) == {"unfinished"}
@@ -135,6 +153,8 @@ def test_on_ray_folders_come_back_when_stopped_and_go_out_again_to_resume(monkey
         ("--grid sigam=1", "Did you mean sigma"),
         ("--grid sigma=0.1, 0.2", "no spaces"),
         ("--grid sigma=0.1,1e-1", "repeats"),
+        ("--grid net=conv-lstm", "conv-lstm"),
+        ("--device cpu --cuda-graphs", "needs a GPU"),
         ("--jobs 3 --threads 2", "the budget is 2"),
         ("--ray 127.0.0.1", "HOST:PORT"),
     ],

@@ -60,3 +60,8 @@ def test_mistakes_are_named(folder, out, options, message):
     write_run("run", [1, 2])
     with pytest.raises(UsageError, match=message):
         plot([folder], Path(out), **options)
+
+
+def test_curves_that_do_not_overlap_make_one_point():
+    curves = [np.array([[10.0], [1]]), np.array([[11.0], [5]]), np.array([[15.0], [2]])]
+    assert np.ravel(band(curves, [False] * 3)).tolist() == [11, 1, 2, 5]

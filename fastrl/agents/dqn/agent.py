@@ -223,6 +223,6 @@ def _precision(config: QConfig, context: Context) -> str:
 def _share_threads(config: QConfig, context: Context) -> tuple[bool, int]:
     """Whether the envs step while the agent learns, and torch's share of the threads."""
     if context.device.type == "cuda":
-        return context.source.backend != "native", 1
-    overlap = config.overlap and context.source.backend == "envpool" and context.threads > 1
+        return context.source.on_host, 1
+    overlap = config.overlap and context.source.has_threads and context.threads > 1
     return overlap, context.threads // 2 if overlap else context.threads

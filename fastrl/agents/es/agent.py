@@ -52,7 +52,7 @@ class Agent:
         self.rollout = make_rollout(self.actor, self.perturbation, self.env, context, self._own)
         self.rollout.begin(0)
         # Idle torch threads spin, and would take the CPUs from envpool's threads and from the kernels'.
-        self.threads = 1 if source.backend == "envpool" or isinstance(model, MlpModel) else context.threads
+        self.threads = 1 if source.has_threads or isinstance(model, MlpModel) else context.threads
         self._noise_threads = context.threads
         self.updates, self.cap = 0, config.episode_cap
         self._last: Outcome | None = None
