@@ -29,7 +29,7 @@ def trpo(task, published, flags=""):
 _FRUIT = "bootdqn --env Fruit-v0 --steps 8000"
 _ONE_HEAD = "--heads 1 --prior-scale 0 --epsilon-start 1 --epsilon-end 0.02"
 _LIKE_ARS = "--population 16 --sigma 0.03 --lr 0.01 --shaping log-rank --step-cost 1"
-_PONG = "dqn --env Pong-v5 --steps 128000 --eval-every 32000 --eval-episodes 4"
+_PONG = "dqn --env Pong-v5 --steps 256000 --eval-every 32000 --eval-episodes 4"
 
 STUDIES = {
     "trpo": [
@@ -37,7 +37,7 @@ STUDIES = {
         trpo("Hopper", 3618),
         trpo("Walker2d", 4933),
         trpo("Swimmer", 366, " --gamma 0.9999"),
-        trpo("Ant", 4982),
+        trpo("Ant", 4982, " --log-std -1.2 --gamma 0.98 --gae-lambda 0.8"),
     ],
     "dqn": [
         Row("CartPole", "dqn --env CartPole-v1 --steps 1e5 --eval-every 1e4", 500),
