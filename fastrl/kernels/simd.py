@@ -1,4 +1,4 @@
-"""Explicit float32 vectors for numba. LLVM splits a wide vector over whatever registers the CPU has."""
+"""Explicit float32 vectors and memory operations for numba. LLVM splits a wide vector over the CPU's registers."""
 
 from typing import Any
 
@@ -106,3 +106,16 @@ def copy(_: Any, target: Any, source: Any) -> Any:
         cgutils.raw_memcpy(builder, to.data, of.data, to.nitems, to.itemsize)
 
     return types.none(target, source), generate
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Starts to bring `array[index]` into cache. An index out of range does no harm."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        items = context.make_array(array)(context, builder, args[0])
+        index = [args[1], *[args[1].type(0)] * (array.ndim - 1)]
+        pointer = cgutils.get_item_pointer(context, builder, array, items, index)
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _I32(0), _I32(3), _I32(1))  # read, keep, data
+
+    return types.none(array, types.intp), generate

@@ -7,6 +7,7 @@ comparison orders two entries and a full sort is a plain integer sort.
 import numpy as np
 
 from fastrl.kernels import inline, kernel
+from fastrl.kernels.simd import prefetch
 from fastrl.replay.sampler import Sampler
 
 _SLOT = 0xFFFFFFFF
@@ -57,6 +58,8 @@ def _settle(heap: np.ndarray, position: np.ndarray, size: int, hole: int, entry:
         position[heap[hole] & _SLOT] = hole
         hole = parent
     while 2 * hole + 1 < size:
+        prefetch(heap, 8 * hole + 7)  # the eight entries three levels down may span two cache lines
+        prefetch(heap, 8 * hole + 14)
         child = 2 * hole + 1
         child += heap[min(child + 1, size - 1)] > heap[child]
         if heap[child] < entry:
@@ -69,6 +72,9 @@ def _settle(heap: np.ndarray, position: np.ndarray, size: int, hole: int, entry:
 
 @kernel
 def _put(heap: np.ndarray, position: np.ndarray, size: int, slots: np.ndarray, errors: np.ndarray) -> int:
+    for slot in slots:  # so that the batch's cache misses overlap
+        for near in ((position[slot] - 1) >> 1, 2 * position[slot] + 1, 4 * position[slot] + 4):
+            prefetch(heap, near)
     for i in range(len(slots)):
         hole = int(position[slots[i]])
         if hole < 0:

@@ -7,6 +7,7 @@ Parents are recomputed from their children, never adjusted, so the total cannot 
 import numpy as np
 
 from fastrl.kernels import inline, kernel
+from fastrl.kernels.simd import prefetch
 from fastrl.replay.sampler import Sampler
 
 _FAN = 8
@@ -80,7 +81,8 @@ def _descend(tree: np.ndarray, levels: np.ndarray, mass: np.ndarray, slots: np.n
     stratum = _row_sum(tree, 0) / len(slots)
     for i in range(len(slots)):
         mass[i], slots[i] = (i + mass[i]) * stratum, 0
-    for first in levels:
+    for level, first in enumerate(levels):
+        below = levels[min(level + 1, len(levels) - 1)]
         for i in range(len(slots)):
             row, child, passed, prefix = np.uint64(first + slots[i]), 0, 0.0, 0.0
             for j in range(_FAN - 1):  # without branches: they could not be predicted
@@ -92,6 +94,7 @@ def _descend(tree: np.ndarray, levels: np.ndarray, mass: np.ndarray, slots: np.n
                 child -= 1
             mass[i] -= passed
             slots[i] = slots[i] * _FAN + child
+            prefetch(tree, below + slots[i])
     smallest = np.inf
     for i in range(len(slots)):
         mass[i] = tree[levels[-1] + (slots[i] >> 3), slots[i] & 7]
