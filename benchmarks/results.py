@@ -28,6 +28,7 @@ def trpo(task, published, flags=""):
 
 _FRUIT = "bootdqn --env Fruit-v0 --steps 8000"
 _ONE_HEAD = "--heads 1 --prior-scale 0 --epsilon-start 1 --epsilon-end 0.02"
+_PATIENT = "--hidden 128 128 --lr 1e-3 --lr-halving 20000 --n-step 3 --replay-ratio 16"
 _LIKE_ARS = "--population 16 --sigma 0.03 --lr 0.01 --shaping log-rank --step-cost 1"
 _PONG = "dqn --env Pong-v5 --steps 256000 --eval-every 32000 --eval-episodes 4"
 
@@ -41,7 +42,7 @@ STUDIES = {
     ],
     "dqn": [
         Row("CartPole", "dqn --env CartPole-v1 --steps 1e5 --eval-every 1e4", 500),
-        Row("Acrobot", "dqn --env Acrobot-v1 --steps 1e5 --eval-every 1e4", -77),
+        Row("Acrobot", f"dqn --env Acrobot-v1 --steps 1e5 --eval-every 1e4 {_PATIENT}", -77),
         Row("LunarLander", "dqn --env LunarLander-v3 --steps 1e5 --eval-every 1e4", 154),
     ],
     "es": [
