@@ -28,6 +28,7 @@ def trpo(task, published, flags=""):
 
 _FRUIT = "bootdqn --env Fruit-v0 --steps 8000"
 _ONE_HEAD = "--heads 1 --prior-scale 0 --epsilon-start 1 --epsilon-end 0.02"
+_CAREFUL = "--num-envs 8 --log-std 0 --delta 0.015 --delta-hold 3e5 --cg-iterations 20 --critic-epochs 15"
 _PATIENT = "--hidden 128 128 --lr 1e-3 --lr-halving 20000 --n-step 3 --replay-ratio 16"
 _LIKE_ARS = "--population 16 --sigma 0.03 --lr 0.01 --shaping log-rank --step-cost 1"
 _PONG = "dqn --env Pong-v5 --steps 256000 --eval-every 32000 --eval-episodes 4"
@@ -35,9 +36,9 @@ _PONG = "dqn --env Pong-v5 --steps 256000 --eval-every 32000 --eval-episodes 4"
 STUDIES = {
     "trpo": [
         trpo("HalfCheetah", 1785),
-        trpo("Hopper", 3618),
+        trpo("Hopper", 3618, f" {_CAREFUL}"),
         trpo("Walker2d", 4933),
-        trpo("Swimmer", 366, " --gamma 0.9999"),
+        trpo("Swimmer", 366, " --gamma 0.9999 --gae-lambda 0.98 --num-envs 4 --batch-steps 4096"),
         trpo("Ant", 4982, " --log-std -1.2 --gamma 0.98 --gae-lambda 0.8"),
     ],
     "dqn": [

@@ -99,7 +99,7 @@ _TUNED: dict[str, dict[str, Any]] = {
         "eval_every": 256, "eval_episodes": 200, "report_every": 256,
     },
     "image": _PIXELS,
-    "atari": _PIXELS | {"clip_rewards": True, "life_loss": True},
+    "atari": _PIXELS | {"clip_rewards": True, "life_loss": True, "replay": "uniform"},
 }
 _BOOTSTRAP = {"heads": 5, "prior_scale": 1.0, "replay": "uniform"}
 _TUNED_BOOTDQN: dict[str, dict[str, Any]] = {
