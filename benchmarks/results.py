@@ -30,6 +30,10 @@ _FRUIT = "bootdqn --env Fruit-v0 --steps 8000"
 _ONE_HEAD = "--heads 1 --prior-scale 0 --epsilon-start 1 --epsilon-end 0.02"
 _CAREFUL = "--num-envs 8 --log-std 0 --delta 0.015 --delta-hold 3e5 --cg-iterations 20 --critic-epochs 15"
 _PATIENT = "--hidden 128 128 --lr 1e-3 --lr-halving 20000 --n-step 3 --replay-ratio 16"
+_FARSIGHTED = (
+    "--gamma 0.995 --n-step 5 --loss squared --lr-halving 3e4 --epsilon-end 0.1 --replay uniform --replay-ratio 32 "
+    "--capacity 5e4"
+)
 _LIKE_ARS = "--population 16 --sigma 0.03 --lr 0.01 --shaping log-rank --step-cost 1"
 _PONG = "dqn --env Pong-v5 --steps 256000 --eval-every 32000 --eval-episodes 4"
 
@@ -44,7 +48,7 @@ STUDIES = {
     "dqn": [
         Row("CartPole", "dqn --env CartPole-v1 --steps 1e5 --eval-every 1e4", 500),
         Row("Acrobot", f"dqn --env Acrobot-v1 --steps 1e5 --eval-every 1e4 {_PATIENT}", -77),
-        Row("LunarLander", "dqn --env LunarLander-v3 --steps 1e5 --eval-every 1e4", 154),
+        Row("LunarLander", f"dqn --env LunarLander-v3 --steps 1e5 --eval-every 1e4 {_FARSIGHTED}", 154),
     ],
     "es": [
         Row("Swimmer", "es --env Swimmer-v5 --steps 2e6 --eval-every 2e5 --eval-episodes 5", 355),
