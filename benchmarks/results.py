@@ -28,7 +28,7 @@ def trpo(task, published, flags=""):
 
 _FRUIT = "bootdqn --env Fruit-v0 --steps 8000"
 _ONE_HEAD = "--heads 1 --prior-scale 0 --epsilon-start 1 --epsilon-end 0.02"
-_CAREFUL = "--num-envs 8 --log-std 0 --delta 0.015 --delta-hold 3e5 --cg-iterations 20 --critic-epochs 15"
+_CAREFUL = "--gamma 0.995 --gae-lambda 0.97 --log-std 0 --cg-iterations 20 --cg-damping 0.02"
 _PATIENT = "--hidden 128 128 --lr 1e-3 --lr-halving 20000 --n-step 3 --replay-ratio 16"
 _FARSIGHTED = (
     "--gamma 0.995 --n-step 5 --loss squared --lr-halving 3e4 --epsilon-end 0.1 --replay uniform --replay-ratio 32 "
