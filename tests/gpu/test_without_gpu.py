@@ -169,11 +169,21 @@ def test_the_device_path_trains_as_the_cpu_does(name):
         )
 
 
-@pytest.mark.parametrize("name", ["dqn", "dqn-rank", "atari"])
-def test_a_replay_that_does_not_fit_stays_on_the_host(as_on_a_gpu, monkeypatch, name):
-    resident = trained_state(make(ALL_CASES[name], "cpu", Graphs(), prior_scale=1))
+@pytest.mark.parametrize(("name", "replay"), [("dqn", "proportional"), ("dqn-rank", "rank"), ("atari", "proportional")])
+def test_a_replay_that_does_not_fit_stays_on_the_host(as_on_a_gpu, monkeypatch, name, replay):
+    options = {"replay": replay, "prior_scale": 1}
+    resident = trained_state(make(ALL_CASES[name], "cpu", Graphs(), **options))
     monkeypatch.setattr(memory, "fits_on", lambda *_: False)
-    torch.testing.assert_close(trained_state(make(ALL_CASES[name], "cpu", Emulated(), prior_scale=1)), resident)
+    torch.testing.assert_close(trained_state(make(ALL_CASES[name], "cpu", Emulated(), **options)), resident)
+
+
+def test_uniform_draws_follow_the_replay_to_the_host(as_on_a_gpu, monkeypatch):
+    """From another random stream than the device's, so there is no resident run to compare with."""
+    monkeypatch.setattr(memory, "fits_on", lambda *_: False)
+    eager, captured = (make(ATARI, "cpu", tool, replay="uniform") for tool in (Graphs(), Emulated()))
+    torch.testing.assert_close(trained_state(captured), trained_state(eager))
+    slots = captured.memory.batch.slot
+    assert torch.isin(slots, captured.memory.drawable()).all() and len(slots.unique()) > 1
 
 
 def test_the_host_sampler_mirrors_the_storage_and_device_draws_are_uniform(as_on_a_gpu):
