@@ -32,8 +32,10 @@ def test_same_search_direction(env, monkeypatch):
     monkeypatch.setattr(theirs, "conjugate_gradient_solver", lambda *a, **k: found.append(solve(*a, **k)) or found[0])
     train()
 
+    # The peer averages a Gaussian's KL over the action's dimensions, and F/d + damping points as F + d damping does.
+    damping = peer.cg_damping * action.shape[1]
     settings = resolve(
-        "trpo", {"env": env, "hidden": (64, 64), "cg_iterations": 40, "cg_damping": 0.1, "device": "cpu"}
+        "trpo", {"env": env, "hidden": (64, 64), "cg_iterations": 40, "cg_damping": damping, "device": "cpu"}
     )
     with build(settings) as (_, agent):
         agent.actor.model.params.copy_(weights)
