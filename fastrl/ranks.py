@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import datetime
+import itertools
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -86,6 +87,24 @@ class Ranks:
             ) from error
 
 
+class _MeetingPlace:
+    """One store for the life of the process. Were each group to open its own, a rank that is quick to try again after
+    an error could reach the last group's just before rank 0 closes it."""
+
+    def __init__(self) -> None:
+        self._store: dist.Store | None = None
+        self._rooms = itertools.count()
+
+    def next_room(self, timeout: datetime.timedelta) -> "dist.Store":
+        if self._store is None:
+            self._store = next(dist.rendezvous("env://", timeout=timeout))[0]
+        self._store.set_timeout(timeout)
+        return dist.PrefixStore(f"fastrl-{next(self._rooms)}", self._store)
+
+
+_MEETING_PLACE = _MeetingPlace()
+
+
 @contextlib.contextmanager
 def joined(timeout: float) -> Iterator[Ranks]:
     """Meets the other ranks, if there are any. The group outlives a run that succeeds, so that another can follow."""
@@ -95,8 +114,10 @@ def joined(timeout: float) -> Iterator[Ranks]:
     ranks = Ranks(int(os.environ["RANK"]), launched())
     if not dist.is_initialized():
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
+        patience = datetime.timedelta(seconds=timeout)
         with ranks._in_touch():
-            dist.init_process_group(backend, timeout=datetime.timedelta(seconds=timeout))
+            store = _MEETING_PLACE.next_room(patience)
+            dist.init_process_group(backend, store=store, rank=ranks.rank, world_size=ranks.size, timeout=patience)
         atexit.register(_leave)
     try:
         yield ranks

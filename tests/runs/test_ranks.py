@@ -94,6 +94,20 @@ def test_mistakes_are_refused_on_every_rank(three_ranks):
         assert "fastrl sweep" in q_learning and "3 ranks cannot share 2 envs" in too_few and "no run" in no_run
 
 
+def test_ranks_meet_again_after_an_error_that_the_leader_is_slow_to_raise():
+    script = """
+import contextlib, time
+from fastrl.ranks import joined
+
+with contextlib.suppress(KeyError), joined(20) as ranks:
+    time.sleep(ranks.rank == 0)
+    raise KeyError
+with joined(20) as ranks:
+    assert ranks.total(1) == 2
+"""
+    assert [process.wait(60) for process in launch(2, "-c", script)] == [0, 0]
+
+
 def test_a_dead_rank_ends_the_job_and_torchrun_resumes_it():
     words = "-m fastrl train es --env CartPole-v1 --seconds 200 --report-every 1 --eval-every 0 --out run".split()
     leader, follower = launch(2, *words, stderr=subprocess.PIPE)

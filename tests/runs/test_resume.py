@@ -161,10 +161,11 @@ def test_a_signal_saves_and_exits_cleanly(number, flags):
 
 
 def test_in_python_ctrl_c_saves_and_is_then_raised():
+    handler = signal.getsignal(signal.SIGINT)
     with pytest.raises(KeyboardInterrupt):
         fastrl.train("dqn", "CartPole-v1", out="run", quiet=True, callback=lambda _: signal.raise_signal(signal.SIGINT))
     assert checkpoint("run")["agent"]["env"]["steps"] > 0
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
 
 
 KILLED_AGAIN_AND_AGAIN = """
