@@ -8,9 +8,9 @@ from matplotlib.figure import Figure
 
 import fastrl
 from benchmarks.report import DOCS, fill
-from fastrl.agents.base import Memoryless
+from fastrl.agents.api import Actor
+from fastrl.backend.machine import usable_cpus
 from fastrl.envs.source import find
-from fastrl.machine import usable_cpus
 from fastrl.runs.evaluate import evaluate
 from fastrl.runs.folder import read_metrics
 
@@ -18,12 +18,12 @@ GAMES = ("Breakout-v5", "Boxing-v5", "Seaquest-v5")
 EPISODES = 10
 
 
-class RandomPlay(Memoryless):
+class RandomPlay(Actor):
     def __init__(self, actions):
         self.actions, self.generator = actions, torch.Generator().manual_seed(0)
 
-    def decide(self, obs, state):
-        return torch.randint(self.actions, (len(obs),), generator=self.generator), None
+    def act(self, obs):
+        return torch.randint(self.actions, (len(obs),), generator=self.generator)
 
 
 def main():

@@ -13,7 +13,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from benchmarks.contests import CONTESTS
-from fastrl import machine
+from fastrl.backend import machine
 
 RESULTS = Path(__file__).with_name("results.json")
 

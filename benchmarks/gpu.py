@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 import fastrl
-from fastrl import machine
+from fastrl.backend import machine
 from fastrl.envs import pool
 from fastrl.perf import cases, measure
 

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 import fastrl
+from fastrl.backend import CPU
 from fastrl.envs.base import Step
 from fastrl.envs.source import find
 from fastrl.perf import cases, ceilings, measure
@@ -125,13 +126,13 @@ def _gain(total, action):
 
 def replay_gigabytes(num_envs):
     """Growth of resident memory from filling 1,000,000 Atari steps and their rank heap, the largest sampler."""
-    spec, cpu = find("Pong-v5").spec, torch.device("cpu")
+    spec = find("Pong-v5").spec
     obs, flags = (torch.ones(num_envs, *spec.shape, dtype=torch.uint8), torch.zeros(num_envs, dtype=torch.bool))
     step, action = (Step(obs, torch.zeros(num_envs), flags, flags, obs), torch.zeros(num_envs, dtype=torch.long))
 
     def fill(capacity):
         layout = Layout.of(spec, num_envs, capacity, n_step=3)
-        storage, sampler = (Storage(spec, layout, 1, 0.99, cpu), RankSampler(layout.slots))
+        storage, sampler = (Storage(spec, layout, 1, 0.99, CPU), RankSampler(layout.slots))
         for _ in range(layout.rows):
             storage.add(action, flags[:, None], step)
         sampler.insert(storage.drawable.nonzero()[:, 0])
@@ -147,7 +148,7 @@ def replay_gigabytes(num_envs):
 def checkpoint_cost(figure):
     """Of saving 1,000,000 Atari steps: the "seconds" to reach the disk, or the growth of resident memory in "MB"."""
     spec = find("Pong-v5").spec
-    storage = Storage(spec, Layout.of(spec, 64, 1_000_000, n_step=3), 1, 0.99, torch.device("cpu"))
+    storage = Storage(spec, Layout.of(spec, 64, 1_000_000, n_step=3), 1, 0.99, CPU)
     storage.frame.fill_(1)
     storage.cursor.fill_(storage.layout.rows)
     with tempfile.TemporaryDirectory() as folder:

@@ -7,7 +7,7 @@ import psutil
 import torch.distributed as dist
 
 from benchmarks.report import DOCS, fill
-from fastrl.ranks import Ranks, joined
+from fastrl.backend.distributed import Ranks, joined
 from fastrl.runs.build import build
 from fastrl.runs.config import resolve
 

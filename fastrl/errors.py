@@ -1,4 +1,4 @@
-"""The two kinds of failure that fastrl explains in one message."""
+"""The kinds of failure that fastrl explains in one message."""
 
 import difflib
 import importlib
@@ -12,6 +12,10 @@ class UsageError(ValueError):
 
 class RunError(RuntimeError):
     """A run that had to stop, such as on a NaN from its env. The command line exits with status 1."""
+
+
+class Diverged(RunError):
+    """A run whose own state went bad, so that it must not be saved over the last healthy one."""
 
 
 def suggest(name: str, known: Iterable[str], count: int = 3) -> str:

@@ -34,13 +34,17 @@ def fill_normal(out: Array, key: int, offset: int = 0, *, threads: int | None = 
         raise ValueError("out must be contiguous and writable")
     if not 0 <= offset < 2**62:
         raise ValueError(f"offset must be in [0, 2**62), not {offset}")
-    if isinstance(out, Tensor) and not kernels.serve(out.device):
-        on_device = torch.tensor(key, device=out.device)
-        for index, part in enumerate(out.detach().view(-1).split(_PER_PASS)):
-            part.copy_(normal.on_tensors(on_device, offset + index * _PER_PASS, len(part)))
+    if isinstance(out, Tensor) and not out.is_cpu:
+        _fill_tensor(out, key, offset)
         return out
     flat = (out.detach().numpy() if isinstance(out, Tensor) else out).reshape(-1)
     parts = max(1, min(threads or torch.get_num_threads(), len(flat) // _PER_THREAD))
     size = -(-len(flat) // parts)
     kernels.parallel(lambda part: normal.fill(flat[part * size : (part + 1) * size], key, offset + part * size), parts)
     return out
+
+
+def _fill_tensor(out: Tensor, key: int, offset: int) -> None:
+    on_device = torch.tensor(key, device=out.device)
+    for index, part in enumerate(out.detach().view(-1).split(_PER_PASS)):
+        part.copy_(normal.on_tensors(on_device, offset + index * _PER_PASS, len(part)))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fastrl import kernels
+from fastrl.backend import Backend
 from fastrl.kernels import normal
 from fastrl.kernels.portable import mix, random_bits
 
@@ -30,9 +31,9 @@ class Stream:
     So the numbers stay fresh under graph replay, and a saved run goes on with the same ones on any device.
     """
 
-    def __init__(self, seed: int, device: torch.device) -> None:
-        self._state = mix(torch.tensor([seed])).to(device)
-        self._array = self._state.numpy() if kernels.serve(device) else None
+    def __init__(self, seed: int, backend: Backend) -> None:
+        self._state = mix(torch.tensor([seed])).to(backend.device)
+        self._array = self._state.numpy() if backend.kernels else None
 
     def _next(self) -> Tensor:
         return self._state.copy_(random_bits(self._state, _SUCCESSOR))

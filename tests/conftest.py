@@ -4,7 +4,8 @@ import pytest
 import torch
 from hypothesis import settings
 
-from fastrl import kernels
+from fastrl.backend import CPU, TORCH_CPU
+from tests.toys import torch_path
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -18,9 +19,9 @@ def _seeded_in_a_scratch_folder(tmp_path, monkeypatch):
 
 @pytest.fixture(params=["kernels", "torch"])
 def either_path(request):
-    """Runs a test on the CPU's kernels, and again on the torch code that other devices use."""
-    with kernels.disabled() if request.param == "torch" else contextlib.nullcontext():
-        yield
+    """Runs a test on the CPU's kernels, and again on the torch code that other devices use. Gives that backend."""
+    with torch_path() if request.param == "torch" else contextlib.nullcontext():
+        yield TORCH_CPU if request.param == "torch" else CPU
 
 
 def pytest_runtest_setup(item):

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import fastrl
-from fastrl.ranks import joined
+from fastrl.backend.distributed import joined
 from fastrl.runs.build import build
 from fastrl.runs.config import resolve
 

@@ -7,8 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastrl
-from fastrl import kernels
-from fastrl.machine import torch_threads
+from fastrl.backend.machine import torch_threads
 
 COUNT = 4_000_000
 
@@ -39,8 +38,8 @@ def test_other_keys_and_offsets_are_independent(key, offset):
 def test_any_slice_regenerates_alone_and_matches_the_tensor_path(key, offset, start, count):
     part = normal(count, key, offset + start)
     np.testing.assert_array_equal(part, normal(1000, key, offset)[start : start + count])
-    with kernels.disabled():
-        np.testing.assert_allclose(fastrl.noise.fill_normal(torch.empty(count), key, offset + start), part, atol=5e-6)
+    fastrl.noise._fill_tensor(plain := torch.empty(count), (key + 2**63) % 2**64 - 2**63, offset + start)
+    np.testing.assert_allclose(plain, part, atol=5e-6)
 
 
 def test_threads_and_containers_change_nothing():

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from unittest import mock
 
 import gymnasium
 import numpy as np
@@ -9,10 +10,11 @@ import torch
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
+from fastrl.backend import Backend
+from fastrl.backend.graphs import Graphs
 from fastrl.runs.build import build
 from fastrl.runs.config import resolve
 
-CPU = torch.device("cpu")
 MODES = list(AutoresetMode)
 
 
@@ -58,6 +60,15 @@ class Faulty(Counter):
 def vector(mode, *envs):
     """A factory of a vector env with one `Counter` for each dict of arguments."""
     return lambda: SyncVectorEnv([functools.partial(Counter, **kwargs) for kwargs in envs], autoreset_mode=mode)
+
+
+def torch_path():
+    """Runs that start inside take, on the CPU, the code path of a GPU."""
+
+    def of(device="cpu", threads=1, graphs=None):
+        return Backend(torch.device(device), False, True, threads, graphs or Graphs())
+
+    return mock.patch.object(Backend, "of", of)
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ import time
 import numpy as np
 import torch
 
-from fastrl.machine import usable_cpus
+from fastrl.backend.machine import usable_cpus
 
 
 def use_better_threads(trial):

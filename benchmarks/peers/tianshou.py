@@ -18,7 +18,7 @@ from tianshou.utils.torch_utils import policy_within_training_step
 from torch import nn
 
 from benchmarks.peers.common import use_better_threads
-from fastrl.machine import usable_cpus
+from fastrl.backend.machine import usable_cpus
 from fastrl.perf import measure
 from fastrl.perf.cases import SAMPLER_SLOTS
 

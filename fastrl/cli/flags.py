@@ -1,4 +1,4 @@
-"""Turns option fields into flags. tyro splits the words; `fastrl.options` converts and checks the values."""
+"""Turns option fields into flags. tyro splits the words; `fastrl.config.options` converts and checks the values."""
 
 import dataclasses
 from collections.abc import Iterable, Sequence
@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import tyro
 
-from fastrl import options
-from fastrl.agents import AGENTS, family
+from fastrl.agents.registry import AGENTS, family
+from fastrl.config import options
+from fastrl.config.options import option
 from fastrl.errors import UsageError
-from fastrl.options import option
 
 T = TypeVar("T")
 
@@ -62,4 +62,4 @@ def parse_agent(prog: str, description: str, args: Sequence[str], *configs: type
         raise UsageError(f"Name the agent first: fastrl {prog} {{{','.join(AGENTS)}}} --env ID.")
     agent = family(args[0])
     description = f"{agent.summary}. Defaults depend on the env; a run's config.toml lists them."
-    return args[0], parse(f"{prog} {args[0]}", description, args[1:], options.fields(*configs, agent.config).values())
+    return args[0], parse(f"{prog} {args[0]}", description, args[1:], options.fields(*configs, agent.options).values())

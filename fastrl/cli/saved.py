@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from fastrl.cli.flags import parse_into
+from fastrl.config.options import option
 from fastrl.errors import UsageError
-from fastrl.options import option
 
 _BEST = "Take the policy that evaluated best, not the latest."
 

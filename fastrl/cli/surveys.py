@@ -5,12 +5,12 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from fastrl import options
 from fastrl.cli.flags import FileFlag, parse, parse_agent, parse_into
+from fastrl.config import options
+from fastrl.config.options import option
 from fastrl.errors import RunError
-from fastrl.options import option
 from fastrl.perf.options import BenchConfig, ProfileConfig
-from fastrl.runs.config import RunConfig, resolve
+from fastrl.runs.config import RunOptions, resolve
 from fastrl.runs.files import check_output
 
 
@@ -55,7 +55,7 @@ def bench(args: Sequence[str]) -> None:
 
 def profile(args: Sequence[str]) -> None:
     """Show where a training loop spends its time, beside what this machine can do."""
-    agent, flags = parse_agent("profile", str(profile.__doc__), args, RunConfig, FileFlag, ProfileConfig)
+    agent, flags = parse_agent("profile", str(profile.__doc__), args, RunOptions, FileFlag, ProfileConfig)
     file, trace, as_json = (flags.pop(name, None) for name in ("config", "trace", "json"))
     settings = resolve(agent, flags, file)
     from fastrl.perf import display

@@ -10,11 +10,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fastrl import options
 from fastrl.cli.flags import FileFlag, parse, parse_agent
+from fastrl.config import options
 from fastrl.errors import RunError
 from fastrl.runs import start
-from fastrl.runs.config import RunConfig, beneath, read_file
+from fastrl.runs.config import RunOptions, beneath, read_file
 from fastrl.runs.folder import SWEEP
 from fastrl.sweeps.plan import SweepConfig, read_grid
 
@@ -24,13 +24,13 @@ if TYPE_CHECKING:
 
 def train(args: Sequence[str]) -> None:
     """Train an agent."""
-    agent, flags = parse_agent("train", str(train.__doc__), args, RunConfig, FileFlag)
+    agent, flags = parse_agent("train", str(train.__doc__), args, RunOptions, FileFlag)
     _report_run(lambda: start.train(agent, **flags), flags.get("quiet", False))
 
 
 def resume(args: Sequence[str]) -> None:
     """Go on with a run or a sweep."""
-    fields = [options.fields(RunConfig)[name] for name in start.RESUME_OPTIONS]
+    fields = [options.fields(RunOptions)[name] for name in start.RESUME_OPTIONS]
     description = f"{resume.__doc__} Budgets are totals; a new one replaces all the old."
     flags = parse("resume", description, args, fields, "dir")
     path, quiet = Path(flags.pop("dir")), flags.get("quiet", False)
@@ -43,7 +43,7 @@ def resume(args: Sequence[str]) -> None:
 
 def sweep(args: Sequence[str]) -> None:
     """Train over seeds and a grid of options, several runs at once."""
-    agent, flags = parse_agent("sweep", str(sweep.__doc__), args, SweepConfig, RunConfig, FileFlag)
+    agent, flags = parse_agent("sweep", str(sweep.__doc__), args, SweepConfig, RunOptions, FileFlag)
     if "grid" in flags:
         flags["grid"] = read_grid(flags["grid"])
     stored = beneath(flags, read_file(file), agent, file) if (file := flags.pop("config", None)) else {}

@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from fastrl.backend import Backend
 from fastrl.envs.episodes import EpisodeLog
 from fastrl.envs.spec import Spec
 
@@ -23,18 +23,21 @@ class Step(NamedTuple):
     done: Tensor  # [N] bool: the episode is over
     final_obs: Tensor  # [N, ...] where done, the episode's last observation
     valid: Tensor | None = None  # [N] bool, from envs that spend a step on resetting: False on that step
+    action_mask: Tensor | None = None  # [N, actions] bool, in a run with masks: the legal actions at `obs`
+    final_action_mask: Tensor | None = None  # the same at `final_obs`, where done
 
 
 class BatchedEnv(ABC):
     """N envs that step together and start their next episode by themselves."""
 
     rows_are_independent = True
+    action_mask: Tensor | None = None  # in a run with masks, the legal actions at the observations last returned
 
-    def __init__(self, spec: Spec, num_envs: int, device: torch.device, log_device: torch.device) -> None:
+    def __init__(self, spec: Spec, num_envs: int, backend: Backend, log_backend: Backend) -> None:
         self.spec = spec
         self.num_envs = num_envs
-        self.device = device
-        self.episodes = EpisodeLog(num_envs, log_device)
+        self.backend, self.device = backend, backend.device
+        self.episodes = EpisodeLog(num_envs, log_backend)
         self.steps = 0  # transitions so far, summed over envs
 
     @abstractmethod

@@ -6,18 +6,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastrl import kernels
+from fastrl.backend import Backend
 from fastrl.kernels import kernel
 
 RECENT = 100
 
 
 class EpisodeLog:
-    def __init__(self, num_envs: int, device: torch.device) -> None:
-        self.running = torch.zeros(num_envs, 2, dtype=torch.float64, device=device)  # return, length
+    def __init__(self, num_envs: int, backend: Backend) -> None:
+        self.running = torch.zeros(num_envs, 2, dtype=torch.float64, device=backend.device)  # return, length
         self.ring = self.running.new_zeros(RECENT + 1, 2)  # the last row takes the writes of unfinished envs
         self.totals = self.running.new_zeros(3)  # episodes, sum of returns, sum of lengths
-        self._arrays = [x.numpy() for x in self.state_dict().values()] if kernels.serve(device) else None
+        self._arrays = [x.numpy() for x in self.state_dict().values()] if backend.kernels else None
 
     def record(self, reward: Tensor, done: Tensor, valid: Tensor | None = None) -> None:
         if valid is not None:

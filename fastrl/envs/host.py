@@ -4,17 +4,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastrl import kernels
+from fastrl.backend import CPU, Backend
+from fastrl.backend.transfer import download, upload
 from fastrl.envs.base import BatchedEnv, Step
 from fastrl.envs.spec import Spec
 from fastrl.errors import RunError
-from fastrl.transfer import download, upload
 
 
 class HostEnv(BatchedEnv):
-    def __init__(self, spec: Spec, num_envs: int, device: torch.device) -> None:
-        super().__init__(spec, num_envs, device, log_device=torch.device("cpu"))
-        self._restack = spec.stack > 1 and not kernels.serve(device)  # only the newest frame crosses to a GPU
+    def __init__(self, spec: Spec, num_envs: int, backend: Backend) -> None:
+        super().__init__(spec, num_envs, backend, log_backend=CPU)
+        self._restack = spec.stack > 1 and backend.static_shapes  # only the newest frame crosses to a GPU
 
     def _decode(self, actions: Tensor, rows: int) -> np.ndarray:
         try:

@@ -10,21 +10,19 @@ from numba.np.unsafe.ndarray import to_fixed_tuple
 from torch import Tensor
 
 from fastrl import kernels
+from fastrl.backend import Backend
 from fastrl.envs.base import BatchedEnv, Step
 from fastrl.envs.spec import Spec
 from fastrl.envs.tasks import Rules, Settings, State, Task
-from fastrl.graphs import Graphs
 from fastrl.kernels.portable import mix, portable, random_bits
 
 _NEXT_EPISODE = 1 << 32  # the counter of a stream that yields its successor
 
 
 class NativeEnv(BatchedEnv):
-    def __init__(
-        self, spec: Spec, task: Task, num_envs: int, seed: int, device: torch.device, graphs: Graphs | None = None
-    ) -> None:
-        super().__init__(spec, num_envs, device, log_device=device)
-        self.task = task
+    def __init__(self, spec: Spec, task: Task, num_envs: int, seed: int, backend: Backend) -> None:
+        super().__init__(spec, num_envs, backend, log_backend=backend)
+        self.task, device = task, backend.device
         self.state = torch.zeros(num_envs, task.rules.state_size, dtype=torch.float64, device=device)
         self.elapsed = torch.zeros(num_envs, dtype=torch.int64, device=device)
         self.streams = torch.zeros_like(self.elapsed)  # each env's randomness for its next episode
@@ -32,11 +30,11 @@ class NativeEnv(BatchedEnv):
         flags = torch.zeros(num_envs, dtype=torch.bool, device=device)
         self._step = Step(obs, obs.new_zeros(num_envs), flags, flags.clone(), obs.clone())
         self._arrays = None
-        if kernels.serve(device):
+        if backend.kernels:
             self._kernel = _step_kernel(task.rules)
             outputs = (obs.flatten(1), *self._step[1:4], self._step.final_obs.flatten(1))
             self._arrays = [x.numpy() for x in (self.state, self.elapsed, self.streams, *outputs)]
-        self._advance = graphs(self._advance_tensors) if graphs else self._advance_tensors
+        self._advance = backend.graphs(self._advance_tensors)
         self.seed(seed)
 
     def seed(self, seed: int) -> None:

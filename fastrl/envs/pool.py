@@ -18,9 +18,9 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from fastrl.backend import Backend
 from fastrl.envs.base import Step
 from fastrl.envs.host import HostEnv
 from fastrl.envs.spec import Spec
@@ -131,11 +131,11 @@ class PoolEnv(HostEnv):
         kwargs: dict[str, Any],
         num_envs: int,
         seed: int,
-        device: torch.device,
+        backend: Backend,
         threads: int,
         life_loss: bool,
     ) -> None:
-        super().__init__(spec, num_envs, device)
+        super().__init__(spec, num_envs, backend)
         self._task, implied = translate(spec.name)
         self._kwargs = implied | kwargs | {"num_envs": num_envs, "num_threads": min(threads, num_envs)}
         self._seed, self._life_loss = seed, life_loss

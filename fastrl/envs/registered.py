@@ -8,6 +8,7 @@ import torch
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 
+from fastrl.backend import CPU
 from fastrl.envs.native import NativeEnv
 from fastrl.envs.spec import Spec
 from fastrl.envs.tasks import make_task
@@ -15,7 +16,7 @@ from fastrl.envs.tasks import make_task
 
 def _native(name: str, num_envs: int, kwargs: dict[str, Any]) -> NativeEnv:
     task = make_task(name, **kwargs)
-    return NativeEnv(Spec.of(name, task.observation_space, task.action_space), task, num_envs, 0, torch.device("cpu"))
+    return NativeEnv(Spec.of(name, task.observation_space, task.action_space), task, num_envs, 0, CPU)
 
 
 def _actions(env: NativeEnv, actions: Any) -> torch.Tensor:

@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium
-import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
+from fastrl.backend import CPU, Backend
+from fastrl.backend.machine import require_memory
 from fastrl.envs import pool
 from fastrl.envs.base import BatchedEnv
 from fastrl.envs.native import NativeEnv
@@ -22,8 +23,6 @@ from fastrl.envs.spec import Spec
 from fastrl.envs.tasks import TASKS, make_task
 from fastrl.envs.vector import GymnasiumEnv
 from fastrl.errors import UsageError, suggest
-from fastrl.graphs import Graphs
-from fastrl.machine import CPU, require_memory
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,38 +50,37 @@ class EnvSource:
         self,
         num_envs: int,
         seed: int,
-        device: torch.device = CPU,
+        backend: Backend = CPU,
         *,
         threads: int = 1,
         time_limit: int = 0,
         life_loss: bool = False,
         subprocesses: bool = False,
-        graphs: Graphs | None = None,
         render: bool = False,
     ) -> BatchedEnv:
         """`time_limit`, unless 0, cuts episodes that the env's own limit would let run longer."""
         # A step holds a few copies of the observations; an emulator or a simulator holds about a megabyte.
         each = 16 * math.prod(self.spec.shape) + (2**20 if self.spec.kind == "atari" else 256)
-        require_memory(num_envs * each, CPU, f"{num_envs:,} envs of {self.spec.name}", "Use fewer.")
+        require_memory(num_envs * each, CPU.device, f"{num_envs:,} envs of {self.spec.name}", "Use fewer.")
         if self.backend == "native":
             task = make_task(self.spec.name, **self.kwargs)
             task = dataclasses.replace(task, time_limit=min(task.time_limit, time_limit or task.time_limit))
-            return NativeEnv(self.spec, task, num_envs, seed, device, graphs)
+            return NativeEnv(self.spec, task, num_envs, seed, backend)
         if self.backend == "envpool":
             kwargs = dict(self.kwargs)
             if time_limit:
                 kwargs["max_episode_steps"] = min(time_limit, pool.time_limit(self.spec.name, kwargs))
             if render:
                 kwargs = pool.for_rendering(self.spec.name, kwargs)
-            return pool.PoolEnv(self.spec, kwargs, num_envs, seed, device, threads, life_loss)
+            return pool.PoolEnv(self.spec, kwargs, num_envs, seed, backend, threads, life_loss)
         assert self.factory
         if render:
             drawing = _probe(self.spec.name, functools.partial(self.factory, render_mode="rgb_array"), self.kwargs)
-            return dataclasses.replace(self, factory=drawing.factory).make(num_envs, seed, device)
+            return dataclasses.replace(self, factory=drawing.factory).make(num_envs, seed, backend)
         if self.fixed_size:
             if time_limit:
                 raise UsageError("An episode cap cannot reach inside a vector env; give its envs a time limit.")
-            return GymnasiumEnv(self.spec, self.factory(), seed, device)
+            return GymnasiumEnv(self.spec, self.factory(), seed, backend)
         factory = functools.partial(_limited, self.factory, time_limit) if time_limit else self.factory
         vectorize = AsyncVectorEnv if subprocesses else SyncVectorEnv
         factory = functools.partial(_in_worker, factory, os.getpid()) if subprocesses else factory
@@ -90,7 +88,7 @@ class EnvSource:
             envs = vectorize([factory] * num_envs, autoreset_mode=AutoresetMode.SAME_STEP)
         except OSError as error:
             raise UsageError(f"Cannot build {num_envs:,} envs of {self.spec.name}: {error}") from error
-        return GymnasiumEnv(self.spec, envs, seed, device)
+        return GymnasiumEnv(self.spec, envs, seed, backend)
 
 
 def find(env: str | Callable[..., Any], backend: str = "auto", kwargs: dict[str, Any] | None = None) -> EnvSource:

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array
 from torch import Tensor
 
+from fastrl.backend import Backend
 from fastrl.envs.base import Step
 from fastrl.envs.host import HostEnv
 from fastrl.envs.spec import Spec
@@ -18,8 +18,8 @@ from fastrl.seeding import derive, seeds
 
 
 class GymnasiumEnv(HostEnv):
-    def __init__(self, spec: Spec, envs: VectorEnv, seed: int, device: torch.device) -> None:
-        super().__init__(spec, envs.num_envs, device)
+    def __init__(self, spec: Spec, envs: VectorEnv, seed: int, backend: Backend) -> None:
+        super().__init__(spec, envs.num_envs, backend)
         self._envs, self._seed = envs, seed
         # The attribute comes first: ale-py's envs share one metadata dict, whatever their modes.
         declared = envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)

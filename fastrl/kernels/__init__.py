@@ -1,4 +1,4 @@
-"""How numba kernels are compiled, chosen and spread over threads.
+"""How numba kernels are compiled and spread over threads.
 
 A kernel replaces one step of an algorithm on the CPU. The same step written in torch serves every other device, and
 is the twin that the kernel is tested against.
@@ -8,13 +8,12 @@ import contextlib
 import functools
 import os
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
 import numba
-import torch
 from numba.core.caching import FunctionCache
 
 Function = Callable[..., Any]
@@ -25,7 +24,6 @@ _HELPERS = [*sorted(_PACKAGE.glob("kernels/*.py")), _PACKAGE / "envs/tasks.py", 
 _HELPERS_DIGEST = zlib.crc32(b"".join(path.read_bytes() for path in _HELPERS))
 
 _FAST_MATH = {"reassoc", "contract", "nsz", "arcp"}
-_enabled = True
 
 
 class _Cache(FunctionCache):
@@ -58,22 +56,6 @@ def lean_kernel(function: Function) -> Function:
 def inline(function: Function) -> Function:
     """A helper that is compiled into its callers."""
     return numba.njit(function, inline="always", error_model="numpy")
-
-
-def serve(device: torch.device) -> bool:
-    """Whether something built now for `device` should use kernels."""
-    return _enabled and device.type == "cpu"
-
-
-@contextlib.contextmanager
-def disabled() -> Iterator[None]:
-    """What is built inside runs the torch path on the CPU too, as it would on a GPU."""
-    global _enabled
-    before, _enabled = _enabled, False
-    try:
-        yield
-    finally:
-        _enabled = before
 
 
 @functools.cache

@@ -7,7 +7,7 @@ import numpy as np
 from numpy import float32 as f32
 from torch import Tensor
 
-from fastrl import kernels
+from fastrl.backend import Backend
 from fastrl.kernels import fast_kernel, inline, lean_kernel
 from fastrl.kernels.simd import NARROW, WIDE, add_scaled, load, store
 
@@ -81,9 +81,9 @@ def _add_product(out: np.ndarray, a: np.ndarray, b: np.ndarray) -> None:
     matmul(out, out, a, b)
 
 
-def add_product(out: Tensor, a: Tensor, b: Tensor) -> None:
+def add_product(out: Tensor, a: Tensor, b: Tensor, backend: Backend) -> None:
     """`out += a @ b`. The CPU adds the terms in order, so a product cut along its inner axis gives the same bits."""
-    if kernels.serve(out.device):
+    if backend.kernels:
         _add_product(out.numpy(), a.contiguous().numpy(), b.numpy())
     else:
         out.addmm_(a, b)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fastrl import kernels
+from fastrl.backend import Backend
 from fastrl.envs.spec import Spec
 from fastrl.errors import UsageError
 from fastrl.kernels import kernel
@@ -119,10 +119,10 @@ class Blocks(Encoder):
     Pixels are divided by 256, so they are exact in bf16.
     """
 
-    def __init__(self, spec: Spec, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, spec: Spec, backend: Backend, dtype: torch.dtype) -> None:
         super().__init__()
         self.dtype, self._scale = dtype, 1 / 256 if spec.pixels else 1.0
-        self.fast = kernels.serve(device) and spec.pixels and spec.shape[2] % 4 == 0
+        self.fast = backend.kernels and spec.pixels and spec.shape[2] % 4 == 0
 
     def forward(self, obs: Tensor) -> Any:
         count, channels, height, width = obs.shape
@@ -141,8 +141,8 @@ class Foreground(Blocks):
 
     background: Tensor
 
-    def __init__(self, spec: Spec, device: torch.device, dtype: torch.dtype) -> None:
-        super().__init__(spec, device, dtype)
+    def __init__(self, spec: Spec, backend: Backend, dtype: torch.dtype) -> None:
+        super().__init__(spec, backend, dtype)
         self.register_buffer("background", torch.zeros(spec.shape, dtype=torch.uint8 if spec.pixels else torch.float32))
 
     def forward(self, obs: Tensor) -> Any:
@@ -155,7 +155,7 @@ class Foreground(Blocks):
 
 
 def encoder_for(
-    net: Any, spec: Spec, device: torch.device, normalizer: Normalizer | None, dtype: torch.dtype = torch.float32
+    net: Any, spec: Spec, backend: Backend, normalizer: Normalizer | None, dtype: torch.dtype = torch.float32
 ) -> tuple[Encoder, tuple[int, ...]]:
     """The encoder that a kind of network reads, and the shape that it gives."""
     shape, least = spec.shape, {"fruit": 1, "nature": 36, "compact": 36}.get(net, 0)
@@ -163,9 +163,9 @@ def encoder_for(
         needs = "images" + (f" of at least {least}x{least}" if least > 1 else "")
         raise UsageError(f"The {net} network needs {needs}, but {spec.name} has observations of shape {shape}.")
     if least > 1:
-        encoder = (Foreground if net == "compact" else Blocks)(spec, device, dtype)
-        return encoder.to(device), (16 * shape[0], shape[1] // 4, shape[2] // 4)
-    return (normalizer or Encoder()).to(device), shape
+        encoder = (Foreground if net == "compact" else Blocks)(spec, backend, dtype)
+        return encoder.to(backend.device), (16 * shape[0], shape[1] // 4, shape[2] // 4)
+    return (normalizer or Encoder()).to(backend.device), shape
 
 
 @kernel

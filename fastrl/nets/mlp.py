@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from fastrl import kernels
+from fastrl.backend import Backend
+from fastrl.backend.machine import CPU, require_memory
 from fastrl.kernels.dense import ACTIVATIONS
-from fastrl.machine import CPU, require_memory
 from fastrl.nets import mlp_passes
 from fastrl.nets.model import Model
 from fastrl.nets.optim import Optimizer
@@ -77,8 +78,8 @@ class Mlp(nn.Module):
 class MlpModel(Model):
     """Explicit derivatives from cached activations, each pass in one kernel. A large batch is spread over threads."""
 
-    def __init__(self, module: Mlp, extra: int = 0) -> None:
-        super().__init__(module, torch.device("cpu"), extra=extra)
+    def __init__(self, module: Mlp, backend: Backend, extra: int = 0) -> None:
+        super().__init__(module, backend, extra=extra)
         table = module.table()
         self.net = (self.params.numpy(), table, ACTIVATIONS.index(module.activation))
         self._hidden, self._outputs = int(table[:-1, 3].sum()), int(table[-1, 3])
@@ -86,7 +87,7 @@ class MlpModel(Model):
         self._grad = self.grad.numpy()[: self.size]
 
     def _parts(self, rows: int) -> int:
-        return 1 if rows * self.size < 2 * _WORK_PER_THREAD else torch.get_num_threads()
+        return 1 if rows * self.size < 2 * _WORK_PER_THREAD else self.backend.threads
 
     def _over_rows(self, pass_: Callable[..., None], shared: Sequence[np.ndarray], *by_row: np.ndarray) -> None:
         """Runs a pass with the rows cut into one range for each entry of `shared`."""
@@ -143,8 +144,8 @@ def _rows(x: Tensor) -> np.ndarray:
     return array if array.ndim == 2 else array.reshape(len(array), -1)
 
 
-def make_model(module: nn.Module, device: torch.device, half: nn.Module | None = None, extra: int = 0) -> Model:
-    """The fastest model there is for this module on this device."""
-    if isinstance(module, Mlp) and kernels.serve(device):
-        return MlpModel(module, extra)
-    return Model(module, device, half, extra)
+def make_model(module: nn.Module, backend: Backend, half: nn.Module | None = None, extra: int = 0) -> Model:
+    """The fastest model there is for this module on this backend."""
+    if isinstance(module, Mlp) and backend.kernels:
+        return MlpModel(module, backend, extra)
+    return Model(module, backend, half, extra)

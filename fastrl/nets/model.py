@@ -4,19 +4,23 @@ Optimizer steps, target copies and line searches are then single operations on t
 """
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fastrl.backend import Backend
 from fastrl.nets.optim import Optimizer
+
+_GLOBAL_GENERATOR = threading.RLock()  # modules draw their first weights from it, whichever thread builds them
 
 
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Modules built inside start from weights that depend on `seed` alone, and torch's own stream is left as it was."""
-    with torch.random.fork_rng(devices=[]):
+    with _GLOBAL_GENERATOR, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         yield
 
@@ -28,7 +32,8 @@ class Model:
     autocast's cast at every use. `extra` appends parameters that the module never sees.
     """
 
-    def __init__(self, module: nn.Module, device: torch.device, half: nn.Module | None = None, extra: int = 0) -> None:
+    def __init__(self, module: nn.Module, backend: Backend, half: nn.Module | None = None, extra: int = 0) -> None:
+        self.backend, device = backend, backend.device
         self.module = module.to(device, torch.float32).eval()
         self.weights = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
         self.size = sum(weight.numel() for weight in self.weights.values())

@@ -8,7 +8,7 @@ import torch
 from numpy import float32 as f32
 from torch import Tensor
 
-from fastrl import kernels
+from fastrl.backend import Backend
 from fastrl.kernels import fast_kernel
 
 _DECAYS = {"adam": (0.9, 0.999), "rmsprop": (0.0, 0.95)}
@@ -25,6 +25,7 @@ class Optimizer:
         kind: str,
         params: Tensor,
         grad: Tensor,
+        backend: Backend,
         lr: float,
         eps: float = 1e-8,
         clip_norm: float = 0.0,
@@ -36,7 +37,7 @@ class Optimizer:
         self.lr, self.steps, self.skipped = self._scalars
         self._settings = (*_DECAYS[kind], float(kind == "adam"), eps, clip_norm or math.inf, clip_value or math.inf)
         self._arguments = None
-        if kernels.serve(params.device):
+        if backend.kernels:
             tensors = (params, grad, self.mean, self.square, self._scalars)
             self._arguments = (*(tensor.numpy() for tensor in tensors), tuple(map(float, self._settings)))
 

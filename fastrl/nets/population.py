@@ -46,11 +46,11 @@ class Perturbation:
     def accumulate(self, total: Tensor, weights: Tensor, noise: Tensor) -> None:
         """Adds the sum over pairs of weight times E to a flat parameter vector, as one product for each layer."""
         if not self.rank:
-            return add_product(total[None], weights[None], noise)
+            return add_product(total[None], weights[None], noise, self.model.backend)
         for index, part in enumerate(total.split([rows * columns for rows, columns in self.shapes])):
             a, b = self.factors(noise, index)
             left = (a * (weights * self.rank**-0.5)[:, None, None]).transpose(0, 1).flatten(1)
-            add_product(part.view(self.shapes[index]), left, b.flatten(0, 1).contiguous())
+            add_product(part.view(self.shapes[index]), left, b.flatten(0, 1).contiguous(), self.model.backend)
 
 
 class Population:
@@ -60,7 +60,7 @@ class Population:
         self.perturbation, self.noise = perturbation, noise
         self.members, self.scales = torch.arange(len(scales), device=scales.device), scales
         self._factors = [perturbation.factors(noise, index) for index in range(len(perturbation.layers))]
-        self._fast = kernels.serve(noise.device)
+        self._fast = perturbation.model.backend.kernels
 
     def keep(self, rows: Tensor) -> None:
         self.members, self.scales = self.members[rows], self.scales[rows]
@@ -89,7 +89,7 @@ class Population:
         if not self._fast or len(layer.bias) > _NARROW_LAYER:
             return layer(x)
         y = layer.bias.detach().repeat(len(x), 1)
-        add_product(y, x, layer.weight.detach())
+        add_product(y, x, layer.weight.detach(), self.perturbation.model.backend)
         return y
 
     def call(self, x: Tensor) -> Tensor:

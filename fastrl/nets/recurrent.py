@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from fastrl import kernels
+from fastrl.backend import Backend
 from fastrl.kernels.dense import SELU, activate
 from fastrl.nets.mlp import Apply, Dense
 
@@ -13,8 +13,9 @@ _CHANNELS = 32
 class ConvLstm(nn.Module):
     """Four 3x3 stride-2 convolutions with SELU, an LSTM cell and a linear layer, on grey frames [B, H, W]."""
 
-    def __init__(self, height: int, width: int, memory: int, outputs: int) -> None:
+    def __init__(self, height: int, width: int, memory: int, outputs: int, backend: Backend) -> None:
         super().__init__()
+        self._selu_ = _selu_ if backend.kernels else torch.selu_
         self.memory, self.layers, channels = memory, nn.ModuleList(), 1
         for _ in range(4):
             self.layers.append(Dense(9 * channels, _CHANNELS))
@@ -28,7 +29,7 @@ class ConvLstm(nn.Module):
         for layer in convolutions:
             patches = nn.functional.pad(x, (0, 0, 1, 1, 1, 1)).unfold(1, 3, 2).unfold(2, 3, 2)  # [B, H, W, C, 3, 3]
             x = apply(layer, patches.permute(0, 1, 2, 4, 5, 3).reshape(-1, 9 * x.shape[3]))
-            x = _selu_(x).view(*patches.shape[:3], _CHANNELS)
+            x = self._selu_(x).view(*patches.shape[:3], _CHANNELS)
         admit, forget, candidate, reveal = apply(lstm, torch.cat([x.flatten(1), state[:, 0]], 1)).chunk(4, 1)
         cell = forget.sigmoid() * state[:, 1] + admit.sigmoid() * candidate.tanh()
         output = reveal.sigmoid() * cell.tanh()
@@ -36,7 +37,7 @@ class ConvLstm(nn.Module):
 
 
 def _selu_(x: Tensor) -> Tensor:
-    if x.requires_grad or not kernels.serve(x.device):
+    if x.requires_grad:
         return torch.selu_(x)
     activate(x.numpy().ravel(), SELU)
     return x

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from fastrl import machine
+from fastrl.backend import machine
 from fastrl.errors import UsageError, suggest
 from fastrl.perf import measure
 from fastrl.perf.cases import Case, Scale, catalogue

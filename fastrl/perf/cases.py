@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from fastrl import machine, replay
-from fastrl.agents import AGENTS
+from fastrl import replay
+from fastrl.agents.registry import AGENTS
+from fastrl.backend import Backend, machine
 from fastrl.envs.source import find
 from fastrl.envs.spec import Spec
 from fastrl.noise import fill_normal
@@ -52,7 +53,7 @@ def random_actions(spec: Spec, num_envs: int) -> Iterator[torch.Tensor]:
 @contextlib.contextmanager
 def stepping(env: Any, backend: str, kwargs: dict[str, Any], num_envs: int, scale: Scale) -> Iterator[Work]:
     source, device = find(env, backend, kwargs), machine.pick_device(scale.device)
-    envs = source.make(scale.num_envs or num_envs, 0, device, threads=torch.get_num_threads())
+    envs = source.make(scale.num_envs or num_envs, 0, Backend.of(device), threads=torch.get_num_threads())
     supply = random_actions(source.spec, envs.num_envs)
     actions = itertools.cycle([next(supply).to(device) for _ in range(256)])
 
@@ -88,7 +89,7 @@ def noise(scale: Scale) -> Iterator[Work]:
 @contextlib.contextmanager
 def training(name: str, options: dict[str, Any], whole_loop: bool, scale: Scale) -> Iterator[Work]:
     """An agent past its warm-up, running whole iterations or only updates."""
-    batch = {"dqn": "batch_size", "trpo": "batch_steps"}.get(AGENTS[name].package)
+    batch = next((key for key in ("batch_size", "batch_steps") if hasattr(AGENTS[name].options, key)), None)
     sizes = {"num_envs": scale.num_envs, "threads": torch.get_num_threads(), "device": scale.device}
     sizes |= {batch: scale.batch_size} if batch else {}
     with build(resolve(name, options | {key: size for key, size in sizes.items() if size})) as (_, agent):

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from fastrl import machine
-from fastrl.agents.base import Agent, Context
+from fastrl.agents.api import Agent, Context
+from fastrl.backend import machine
 from fastrl.envs.pool import PoolEnv
 from fastrl.perf import measure
 from fastrl.perf.cases import random_actions
@@ -61,10 +61,10 @@ def _best(work: Work, device: torch.device) -> float:
 
 def ceilings(context: Context, agent: Agent, steps: int, updates: int) -> dict[str, Ceiling]:
     """For a stretch of training with this many steps and updates."""
-    with machine.torch_threads(context.threads):
+    with machine.torch_threads(context.backend.threads):
         with bare_env(context, agent.env.num_envs) as work:
-            bare = statistics.median(measure.rates(work, 3, 2 * _SECONDS, context.device))
-        copies, products = copy_rate(context.device), matrix_rate(context.device, agent.precision)
+            bare = statistics.median(measure.rates(work, 3, 2 * _SECONDS, context.backend.device))
+        copies, products = copy_rate(context.backend.device), matrix_rate(context.backend.device, agent.precision)
     found = {"env": Ceiling("bare env", bare, "steps/s", steps / bare)}
     for phase, (amount, unit) in agent.workload(steps, updates).items():
         what, rate = ("matrix product", products) if unit == "FLOP" else ("memory copy", copies)

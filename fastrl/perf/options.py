@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from fastrl.config.options import option
 from fastrl.errors import UsageError
-from fastrl.options import option
 
 
 @dataclass(frozen=True)

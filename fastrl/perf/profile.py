@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from fastrl import machine
-from fastrl.agents.base import Agent
+from fastrl.agents.api import Agent
+from fastrl.backend import machine
 from fastrl.perf.ceilings import ceilings
 from fastrl.phases import Phases
 from fastrl.runs.build import build
@@ -67,7 +67,7 @@ def run(settings: Settings, steps: int | None, trace: str | None) -> dict[str, A
         check_output(Path(trace), ".json", ".gz")
     timer, seconds = Timer(), settings.run.seconds or (math.inf if steps else DEFAULT_SECONDS)
     with build(settings, timer) as (context, agent):
-        timer.device = context.device
+        timer.device = context.backend.device
         while not agent.updates:
             agent.iterate()
         while True:  # again if a kernel was first needed, and compiled, on the way
@@ -93,7 +93,7 @@ def run(settings: Settings, steps: int | None, trace: str | None) -> dict[str, A
         "env": settings.source.spec.name,
         "backend": settings.run.backend,
         "precision": agent.precision,
-        "threads": context.threads,
+        "threads": context.backend.threads,
         "overlap": agent.overlap,
         "env_steps": stepped,
         "updates": updated,
@@ -102,6 +102,6 @@ def run(settings: Settings, steps: int | None, trace: str | None) -> dict[str, A
         "coverage": sum(spent.values()) / elapsed,
         "bottleneck": next(iter(phases)),
         "phases": phases,
-        "hardware": machine.hardware(context.device),
+        "hardware": machine.hardware(context.backend.device),
         "versions": machine.versions(),
     }

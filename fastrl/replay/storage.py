@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastrl import kernels
+from fastrl.backend import Backend
 from fastrl.envs.base import Step
 from fastrl.envs.spec import Spec
 from fastrl.replay import lanes
@@ -57,7 +57,8 @@ class Layout(NamedTuple):
 
 
 class Storage:
-    def __init__(self, spec: Spec, layout: Layout, heads: int, gamma: float, device: torch.device) -> None:
+    def __init__(self, spec: Spec, layout: Layout, heads: int, gamma: float, backend: Backend) -> None:
+        device = backend.device
         self.layout, self.gamma, self.device = layout, gamma, device
         self._shape, self._dtype = spec.shape, torch.uint8 if spec.pixels else torch.float32
 
@@ -76,7 +77,7 @@ class Storage:
         self.head = self._lanes.clone()  # the slot of that row
         self._change = Change(*(self.cursor.new_zeros(*shape, layout.envs) for shape in ((), (2,), (2,))))
         self._arrays = None
-        if kernels.serve(device):
+        if backend.kernels:
             tables = [tensor.numpy() for tensor in self._tables().values()]
             self._arrays = (tuple(layout), tables[0].view(np.uint8), *tables[1:])
             self._lane_arrays = [tensor.numpy() for tensor in (self.cursor, self.head, *self._change)]

@@ -5,17 +5,17 @@ from collections.abc import Iterator
 
 import torch
 
-from fastrl import machine
-from fastrl.agents import family
-from fastrl.agents.base import Agent, Context
+from fastrl.agents.api import Agent, Context
+from fastrl.agents.registry import family
+from fastrl.backend import Backend, machine
+from fastrl.backend.distributed import Ranks
+from fastrl.backend.graphs import Graphs
 from fastrl.errors import UsageError
-from fastrl.graphs import Graphs
 from fastrl.phases import Phases
-from fastrl.ranks import Ranks
-from fastrl.runs.config import RunConfig, Settings
+from fastrl.runs.config import RunOptions, Settings
 
 
-def device_for(run: RunConfig) -> torch.device:
+def device_for(run: RunOptions) -> torch.device:
     device = machine.pick_device(run.device)
     for_gpus = {"cuda_graphs": run.cuda_graphs, "compile": run.compile, "tf32": run.precision == "tf32"}
     for name, asked in for_gpus.items():
@@ -33,12 +33,19 @@ def build(
     device, threads = device_for(run), run.threads or max(1, machine.usable_cpus() // ranks.neighbours)
     if device.type == "cuda":
         ranks.take_gpu()
-    tools = (phases or Phases(), Graphs(run.cuda_graphs, run.compile), ranks)
+    backend = Backend.of(device, threads, Graphs(run.cuda_graphs, run.compile))
     context = Context(
-        settings.source, run.num_envs or 1, run.seed, device, run.precision, threads, run.subprocesses, *tools
+        settings.source,
+        run.num_envs or 1,
+        run.seed,
+        backend,
+        run.precision,
+        run.subprocesses,
+        phases or Phases(),
+        ranks,
     )
     with machine.gpu_settings(device, run.precision):
         with machine.torch_threads(threads):
-            agent = family(settings.agent).module().Agent(settings.config, context)
+            agent = family(settings.agent).load()(settings.config, context)
         with contextlib.closing(agent.env), machine.torch_threads(agent.threads):
             yield context, agent

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from fastrl import options
-from fastrl.agents import family
+from fastrl.agents.registry import family
+from fastrl.config import options
+from fastrl.config.options import option
 from fastrl.errors import UsageError
-from fastrl.options import option
 
 if TYPE_CHECKING:
     from fastrl.envs.source import EnvSource
@@ -21,7 +21,7 @@ _UNSAVED = ("out", "quiet", "rank_timeout")
 
 
 @dataclasses.dataclass(frozen=True)
-class RunConfig:
+class RunOptions:
     env: str | Callable[..., Any] = option("", "A built-in, envpool or Gymnasium id, or module:Id.")
     env_kwargs: dict[str, Any] = option({}, "Arguments for the env, such as size=20.")
     preset: Literal["tuned", "classic"] = option("tuned", "Defaults tuned for the kind of env, or the textbook's.")
@@ -67,7 +67,7 @@ class Settings:
     """Everything about a run, resolved."""
 
     agent: str
-    run: RunConfig
+    run: RunOptions
     config: Any  # the agent's
     source: "EnvSource"
 
@@ -114,12 +114,12 @@ def resolve(
 ) -> Settings:
     """Flags win over the file, and the file over the preset. `stored` is the file's table, if it has been read."""
     chosen = family(agent)
-    flags = options.check(flags, RunConfig, chosen.config)
+    flags = options.check(flags, RunOptions, chosen.options)
     stored = beneath(flags, read_file(file) if stored is None and file else stored or {}, agent, file)
     for key, value in stored.items():
         if FUNCTION in (value.values() if isinstance(value, dict) else [value]):
             raise UsageError(f"In {file}, {key} was Python code, which is not saved. Pass {key}= again, from Python.")
-    given = options.check(stored, RunConfig, chosen.config) | flags
+    given = options.check(stored, RunOptions, chosen.options) | flags
     if not given.get("env"):
         raise UsageError("Name an env, such as --env CartPole-v1. `fastrl envs` lists them.")
 
@@ -133,7 +133,7 @@ def resolve(
     )
     if source.fixed_size and given.setdefault("num_envs", source.fixed_size) != source.fixed_size:
         raise UsageError(f"num_envs is {given['num_envs']}, but the vector env has {source.fixed_size} envs.")
-    merged = chosen.defaults(source.spec, given.get("preset") == "classic", given) | given | {"backend": source.backend}
+    merged = chosen.options.defaults(source.spec, given) | given | {"backend": source.backend}
     if not given.keys() & set(BUDGETS):
         merged["steps"] = merged["default_steps"]
-    return Settings(agent, options.build(RunConfig, merged), options.build(chosen.config, merged), source)
+    return Settings(agent, options.build(RunOptions, merged), options.build(chosen.options, merged), source)

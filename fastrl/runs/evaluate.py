@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from fastrl.agents.base import Actor
+from fastrl.agents.api import Actor
 from fastrl.envs.base import BatchedEnv
 from fastrl.errors import RunError
 

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from fastrl import machine, options
-from fastrl.agents.base import Agent, Context
+from fastrl.agents.api import Agent, Context
+from fastrl.backend import machine
+from fastrl.config import options
 from fastrl.errors import RunError, UsageError
 from fastrl.runs import archive, policy
 from fastrl.runs.board import Board
 from fastrl.runs.clock import Clock
-from fastrl.runs.config import RunConfig, Settings, reaches
+from fastrl.runs.config import RunOptions, Settings, reaches
 from fastrl.runs.evaluate import MOST_ENVS, evaluate
 from fastrl.runs.folder import BEST, CHECKPOINT, EVENTS, POLICY, SUMMARY, RunFolder
 from fastrl.runs.progress import Progress
@@ -22,7 +23,7 @@ Callback = Callable[[dict[str, float]], Any]
 
 # The run's options that shape the state in a checkpoint.
 _FIXED = {"env", "env_kwargs", "backend", "num_envs", "seed", "eval_episodes"}
-_FREE_TO_CHANGE = options.fields(RunConfig).keys() - _FIXED
+_FREE_TO_CHANGE = options.fields(RunOptions).keys() - _FIXED
 
 
 class AlreadyFinished(UsageError):
@@ -163,9 +164,9 @@ class Loop:
             "reached_target": self._reached_target(),
             "stopped_by": self.stopped,
             "backend": self.config.backend,
-            "device": self.context.device.type,
+            "device": self.context.backend.device.type,
             "precision": self.agent.precision,
-            "threads": self.context.threads,
+            "threads": self.context.backend.threads,
             "ranks": self.context.ranks.size,
             "versions": machine.versions(),
         }

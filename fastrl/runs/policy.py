@@ -11,13 +11,14 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from fastrl import options
-from fastrl.agents import family
-from fastrl.agents.base import Actor
+from fastrl.agents.api import Actor
+from fastrl.agents.registry import family
+from fastrl.backend import Backend
+from fastrl.backend.machine import pick_device, usable_cpus
+from fastrl.config import options
 from fastrl.envs.source import EnvSource, find
 from fastrl.envs.spec import Spec
 from fastrl.errors import UsageError
-from fastrl.machine import pick_device, usable_cpus
 from fastrl.runs import archive
 from fastrl.runs.config import FUNCTION, Settings
 from fastrl.runs.evaluate import MOST_ENVS, evaluate
@@ -55,17 +56,21 @@ def load(
 
     No code is saved, so a run that was trained with its own `net` needs the same function here.
     """
+    return load_on(Backend.of(pick_device(device), torch.get_num_threads()), path, best, net)
+
+
+def load_on(backend: Backend, path: str | os.PathLike[str], best: bool, net: Callable[..., Any] | None) -> Policy:
     file = Path(path) if Path(path).is_file() else Path(path, BEST if best else POLICY)
     saved = archive.load(file, "policy")
-    settings, spec, where = saved["settings"], Spec(**saved["spec"]), pick_device(device)
+    settings, spec, where = saved["settings"], Spec(**saved["spec"]), backend.device
     if settings["net"] == FUNCTION and net is None:
         raise UsageError(
             f"{file} was trained with its own network. In Python, pass that function: load(path, net=...)."
         )
     chosen = family(settings["agent"])
-    stored = {name: value for name, value in settings.items() if name in options.fields(chosen.config)}
-    config: Any = options.build(chosen.config, options.check(stored | ({"net": net} if net else {}), chosen.config))
-    actor = chosen.module().Actor(config, spec, where)
+    stored = {name: value for name, value in settings.items() if name in options.fields(chosen.options)}
+    config: Any = options.build(chosen.options, options.check(stored | ({"net": net} if net else {}), chosen.options))
+    actor = chosen.load().Actor(config, spec, backend)
     try:
         actor.load_state_dict(saved["actor"])
     except (RuntimeError, KeyError) as error:

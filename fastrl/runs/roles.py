@@ -4,8 +4,8 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
+from fastrl.backend.distributed import Ranks
 from fastrl.errors import RunError, UsageError
-from fastrl.ranks import Ranks
 from fastrl.runs import archive, folder, signals
 from fastrl.runs.board import Board
 from fastrl.runs.build import build
@@ -35,7 +35,9 @@ def lead(settings: Settings, ranks: Ranks, clock: Clock, callback: Callback | No
             home = stack.enter_context(folder.RunFolder(path))
             folder.refuse_existing(path)
         loop = stack.enter_context(contextlib.closing(Loop(settings, context, agent, home, clock, board)))
-        setup = f"{run.backend}, {context.device.type}, {agent.precision}" + f", {ranks.size} ranks" * (ranks.size > 1)
+        setup = f"{run.backend}, {context.backend.device.type}, {agent.precision}" + f", {ranks.size} ranks" * (
+            ranks.size > 1
+        )
         lines = [f"{settings.agent} on {name} ({setup}) -> {home.path}", settings.source.note]
         state = _checkpoint(home.path) if resuming else None
         if state:

@@ -7,13 +7,13 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fastrl import options as known
-from fastrl.agents import family
+from fastrl.agents.registry import family
+from fastrl.config import options as known
 from fastrl.errors import UsageError
-from fastrl.runs.config import BUDGETS, RunConfig, Settings, read_file, resolve
+from fastrl.runs.config import BUDGETS, RunOptions, Settings, read_file, resolve
 
 if TYPE_CHECKING:
-    from fastrl.ranks import Ranks
+    from fastrl.backend.distributed import Ranks
     from fastrl.runs.loop import Callback
 
 # What a resumed run may change. The rest shaped the state in its checkpoint.
@@ -60,7 +60,7 @@ def train(
     `callback` gets each report as a dict, and stops the run by returning True. Ctrl-C saves, then raises as usual.
     """
     started, settings = time.perf_counter(), resolve(agent, options | {"env": env}, config)
-    from fastrl.ranks import joined
+    from fastrl.backend.distributed import joined
 
     with joined(settings.run.rank_timeout) as ranks:
         return _execute(settings, ranks, started, callback, resuming=False)
@@ -75,8 +75,8 @@ def resume(path: str | os.PathLike[str], *, callback: "Callback | None" = None, 
     for name, value in options.items():
         if name not in (*RESUME_OPTIONS, "env_kwargs") and not callable(value):
             raise UsageError(f"resume can change {', '.join(RESUME_OPTIONS)}, but not {name}.")
-    timeout = known.check({"rank_timeout": options.get("rank_timeout") or RunConfig.rank_timeout}, RunConfig)
-    from fastrl.ranks import joined
+    timeout = known.check({"rank_timeout": options.get("rank_timeout") or RunOptions.rank_timeout}, RunOptions)
+    from fastrl.backend.distributed import joined
 
     with joined(timeout["rank_timeout"]) as ranks:
         stored = ranks.from_leader(read_file(file) if not ranks.rank and file.is_file() else None)
@@ -84,7 +84,7 @@ def resume(path: str | os.PathLike[str], *, callback: "Callback | None" = None, 
             raise UsageError(f"{path} holds no run.")
         # An option that is newer than the run takes its field's default, which is the old behaviour, not a tuned one.
         agent, stored = str(stored.get("agent")), {key.replace("-", "_"): value for key, value in stored.items()}
-        settings = resolve(agent, options | {"out": path}, file, known.values(family(agent).config()) | stored)
+        settings = resolve(agent, options | {"out": path}, file, known.values(family(agent).options()) | stored)
         if any(options.get(name) is not None for name in BUDGETS):
             dropped: dict[str, Any] = {name: None for name in BUDGETS if options.get(name) is None}
             settings = dataclasses.replace(settings, run=dataclasses.replace(settings.run, **dropped))
@@ -95,7 +95,7 @@ def _execute(settings: Settings, ranks: "Ranks", started: float, callback: "Call
     from fastrl.runs import roles
     from fastrl.runs.clock import Clock
 
-    if ranks.size > 1 and not family(settings.agent).splits:
+    if ranks.size > 1 and not family(settings.agent).load().supports_ranks:
         raise UsageError(
             f"{settings.agent} runs in one process; torchrun can split trpo and es. "
             "To use more cores or machines, run several seeds with `fastrl sweep`."

@@ -7,11 +7,11 @@ import urllib.parse
 from pathlib import Path
 from typing import Any
 
-from fastrl import options
-from fastrl.agents import family
+from fastrl.agents.registry import family
+from fastrl.config import options
+from fastrl.config.options import option
 from fastrl.errors import UsageError
-from fastrl.options import option
-from fastrl.runs.config import RunConfig, Settings, resolve
+from fastrl.runs.config import RunOptions, Settings, resolve
 from fastrl.sweeps.job import Job
 
 _NOT_IN_A_GRID = ("out", "quiet", "threads", "rank_timeout")
@@ -87,12 +87,12 @@ def jobs(agent: str, config: SweepConfig, shared: dict[str, Any]) -> list[Job]:
 
 def _checked(settings: Settings, here: bool) -> Settings:
     """Raises what a run would on choosing its device and building its network."""
-    from fastrl.machine import CPU
+    from fastrl.backend import CPU
     from fastrl.runs.build import device_for
 
     if here:
         device_for(settings.run)
-    family(settings.agent).module().Actor(settings.config, settings.source.spec, CPU)
+    family(settings.agent).load().Actor(settings.config, settings.source.spec, CPU)
     return settings
 
 
@@ -101,7 +101,7 @@ def _as_options(agent: str, point: dict[str, Any], env_kwargs: dict[str, Any]) -
     given = {key: value for key, value in point.items() if key not in for_env}
     if for_env:
         given["env_kwargs"] = env_kwargs | {argument: point[key] for key, argument in for_env.items()}
-    return options.check(given, RunConfig, family(agent).config)
+    return options.check(given, RunOptions, family(agent).options)
 
 
 def _word(value: Any) -> str:

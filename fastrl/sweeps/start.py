@@ -9,11 +9,12 @@ from typing import Any
 
 import tomli_w
 
-from fastrl import machine, options, ranks
-from fastrl.agents import family
+from fastrl.agents.registry import family
+from fastrl.backend import distributed, machine
+from fastrl.config import options
 from fastrl.errors import UsageError
 from fastrl.runs import folder, signals
-from fastrl.runs.config import BUDGETS, RunConfig, plain, read_file
+from fastrl.runs.config import BUDGETS, RunOptions, plain, read_file
 from fastrl.runs.folder import CONFIG, SWEEP
 from fastrl.runs.start import RESUME_OPTIONS
 from fastrl.sweeps import cluster, local, plan
@@ -30,9 +31,9 @@ class Sweep:
 
 def sweep(agent: str, given: dict[str, Any], say: Callable[[str], None]) -> Sweep:
     """`given` holds the sweep's options and those of its runs. In a folder that has runs, it does what is left."""
-    if ranks.launched() > 1:
+    if distributed.launched() > 1:
         raise UsageError("A sweep starts its own processes, so run it without torchrun.")
-    given = options.check(given, plan.SweepConfig, RunConfig, family(agent).config)
+    given = options.check(given, plan.SweepConfig, RunOptions, family(agent).options)
     config, out, budget = options.build(plan.SweepConfig, given), given.pop("out", None), given.get("threads")
     shared = {key: value for key, value in given.items() if key not in (*options.fields(config), "threads")}
     if out and Path(out, CONFIG).exists():

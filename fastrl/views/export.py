@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastrl import kernels
-from fastrl.agents.base import Actor
+from fastrl.agents.api import Actor
+from fastrl.backend import TORCH_CPU
 from fastrl.envs.spec import Spec
 from fastrl.errors import UsageError, require
 from fastrl.runs import policy as saved
@@ -92,27 +92,26 @@ def export(
     """Writes the policy of a run folder as one ONNX file that takes any batch size. The keywords are `load`'s."""
     check_output(Path(out), ".onnx")
     require("onnxscript", "onnx")
-    with kernels.disabled():
-        policy = saved.load(path, best=best, net=net)
-        graph, state = _Graph(policy._actor, policy._spec).eval(), policy._actor.blank_state(_EXAMPLE_ROWS)
-        inputs = {name: _example(layout) for name, layout in graph.leaves.items()}
-        inputs |= {} if state is None else {"state": state}
-        batch = torch.export.Dim("batch")
-        try:
-            with _hushed(), torch.no_grad():
-                program = torch.onnx.export(
-                    graph,
-                    (list(inputs.values()),),
-                    input_names=list(inputs),
-                    output_names=["actions", *["next_state"] * (state is not None)],
-                    dynamic_shapes=([{0: batch}] * len(inputs),),
-                    opset_version=_OPSET,
-                    verbose=False,
-                )
-        except torch.onnx.OnnxExporterError as error:
-            raise UsageError(
-                f"torch cannot export this network: {str(error.__cause__ or error).splitlines()[0]}"
-            ) from error
+    policy = saved.load_on(TORCH_CPU, path, best, net)
+    graph, state = _Graph(policy._actor, policy._spec).eval(), policy._actor.blank_state(_EXAMPLE_ROWS)
+    inputs = {name: _example(layout) for name, layout in graph.leaves.items()}
+    inputs |= {} if state is None else {"state": state}
+    batch = torch.export.Dim("batch")
+    try:
+        with _hushed(), torch.no_grad():
+            program = torch.onnx.export(
+                graph,
+                (list(inputs.values()),),
+                input_names=list(inputs),
+                output_names=["actions", *["next_state"] * (state is not None)],
+                dynamic_shapes=([{0: batch}] * len(inputs),),
+                opset_version=_OPSET,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        raise UsageError(
+            f"torch cannot export this network: {str(error.__cause__ or error).splitlines()[0]}"
+        ) from error
     assert program
     if any(isinstance(value.shape[0], int) for value in program.model.graph.inputs if value.shape):
         raise UsageError("This network fixes the batch size when traced. In it, write x.shape[0] in place of len(x).")

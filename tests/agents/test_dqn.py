@@ -10,11 +10,10 @@ from hypothesis import strategies as st
 from torch import tensor
 
 import fastrl
-from fastrl import kernels
 from fastrl.agents.dqn import maths
 from fastrl.runs.config import resolve
 from tests.replay.test_storage import everything
-from tests.toys import MODES, Counter, agent_of, play, run_until, vector
+from tests.toys import MODES, Counter, agent_of, play, run_until, torch_path, vector
 
 IDLE = {"warmup_steps": 10**9, "n_step": 1}
 
@@ -54,7 +53,7 @@ def test_the_vote_counts_heads_not_values_and_breaks_ties_at_random():
 )
 def test_the_kernels_update_matches_autograds(options):
     results, options = [], options | IDLE | {"mask_probability": 0.7, "hidden": (8, 8), "num_envs": 4}
-    for path in (contextlib.nullcontext(), kernels.disabled()):
+    for path in (contextlib.nullcontext(), torch_path()):
         with path, agent_of("dqn", "CartPole-v1", **options) as agent:
             batch = everything(run_until(agent, 100).memory.storage)
             agent.learner.target.params.mul_(-1.5)

@@ -11,12 +11,13 @@ from hypothesis import strategies as st
 from torch import nn, tensor
 
 import fastrl
-from fastrl import RunError, kernels
+from fastrl import RunError
 from fastrl.agents.trpo import maths, update
+from fastrl.backend import CPU, TORCH_CPU
 from fastrl.nets.distributions import Categorical, Gaussian
 from fastrl.runs.folder import read_metrics
 from fastrl.seeding import Stream
-from tests.toys import CPU, MODES, Counter, Faulty, agent_of, play, vector
+from tests.toys import MODES, Counter, Faulty, agent_of, play, vector
 
 ENVS = ["Pendulum-v1", "CartPole-v1"]
 
@@ -38,7 +39,7 @@ def torch_twin(outputs, log_std):
 def test_advantages_at_a_timeout_an_edge_and_a_termination(either_path, terminated, done, expected):
     flags = [tensor([[False], [False], [last]]) for last in (terminated, done)]
     two = torch.full((3, 1), 2.0)
-    assert maths.advantages(torch.ones(3, 1), two, two, *flags, 0.9, 1)[:, 0].tolist() == pytest.approx(
+    assert maths.advantages(torch.ones(3, 1), two, two, *flags, 0.9, 1, either_path)[:, 0].tolist() == pytest.approx(
         expected, abs=1e-6
     )
 
@@ -46,9 +47,8 @@ def test_advantages_at_a_timeout_an_edge_and_a_termination(either_path, terminat
 @given(st.integers(1, 20), st.integers(1, 5))
 def test_the_scan_kernel_matches_torch(steps, envs):
     terms, carry = torch.randn(steps, envs), torch.rand(steps, envs)
-    with kernels.disabled():
-        plain = maths.discounted_sums(terms.clone(), carry)
-    torch.testing.assert_close(maths.discounted_sums(terms, carry), plain)
+    plain = maths.discounted_sums(terms.clone(), carry, TORCH_CPU)
+    torch.testing.assert_close(maths.discounted_sums(terms, carry, CPU), plain)
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -85,8 +85,10 @@ def test_the_episode_cap_is_a_timeout(backend):
 
 def test_conjugate_gradient():
     matrix = tensor([[4.0, 1], [1, 3]])
-    assert maths.conjugate_gradient(matrix.mv, tensor([1.0, 2]), 10, 1e-10).tolist() == pytest.approx([1 / 11, 7 / 11])
-    assert not maths.conjugate_gradient(matrix.mv, torch.zeros(2), 10, 0).any()
+    assert maths.conjugate_gradient(matrix.mv, tensor([1.0, 2]), 10, 1e-10, CPU).tolist() == pytest.approx(
+        [1 / 11, 7 / 11]
+    )
+    assert not maths.conjugate_gradient(matrix.mv, torch.zeros(2), 10, 0, CPU).any()
 
 
 @pytest.mark.parametrize("family", [Gaussian, Categorical])

@@ -6,7 +6,7 @@ from fastrl import RunError, UsageError
 from fastrl.envs import pool
 from fastrl.envs.episodes import EpisodeLog
 from fastrl.envs.source import find
-from tests.toys import CPU, MODES, vector
+from tests.toys import MODES, vector
 
 BACKENDS = ["native", "envpool", "gymnasium"]
 
@@ -123,7 +123,7 @@ def test_a_real_game_of_breakout_has_five_lives():
 
 
 def test_the_log_keeps_the_last_hundred_episodes(either_path):
-    log = EpisodeLog(130, CPU)
+    log = EpisodeLog(130, either_path)
     log.record(torch.arange(130.0), torch.arange(130) >= 10)
     log.record(torch.ones(130), torch.arange(130) == 3)
     assert log.recent().tolist() == [[n, 1] for n in range(31, 130)] + [[4, 2]]

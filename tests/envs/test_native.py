@@ -4,13 +4,14 @@ import pytest
 import torch
 from gymnasium.utils.env_checker import check_env
 
-from fastrl import UsageError, kernels
+from fastrl import UsageError
+from fastrl.backend import CPU, TORCH_CPU
 from fastrl.envs.source import find
 from fastrl.envs.tasks import TASKS
 
 
-def make(name, num_envs, seed=0, **kwargs):
-    return find(name, "native", kwargs).make(num_envs, seed)
+def make(name, num_envs, seed=0, backend=CPU, **kwargs):
+    return find(name, "native", kwargs).make(num_envs, seed, backend)
 
 
 def random_actions(env):
@@ -28,8 +29,7 @@ def test_passes_gymnasiums_checker(name):
 @pytest.mark.parametrize("name", TASKS)
 def test_kernel_matches_tensor_path(name):
     fast = make(name, 7, max_episode_steps=25)
-    with kernels.disabled():
-        plain = make(name, 7, max_episode_steps=25)
+    plain = make(name, 7, backend=TORCH_CPU, max_episode_steps=25)
     torch.testing.assert_close(fast.reset(), plain.reset())
     for _ in range(200):
         actions = random_actions(fast)
@@ -49,7 +49,7 @@ def test_fruit_starts_cover_their_ranges():
 
 @pytest.mark.parametrize("chase", [True, False])
 def test_fruit_pays_on_the_eighth_step_and_can_always_be_won(either_path, chase):
-    env = make("Fruit-v0", 500)
+    env = make("Fruit-v0", 500, backend=either_path)
     obs = env.reset()
     column = obs[:, 0, 0].argmax(1)
     for t in range(8):
@@ -78,7 +78,7 @@ def test_deep_sea_has_one_best_path_whatever_the_seed():
 
 @pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1"])
 def test_matches_gymnasium_step_for_step(either_path, name):
-    ours, theirs = make(name, 1), gymnasium.make(name)
+    ours, theirs = make(name, 1, backend=either_path), gymnasium.make(name)
     assert (ours.task.observation_space, ours.task.action_space) == (theirs.observation_space, theirs.action_space)
     ours.reset()
     for _ in range(3):

@@ -1,9 +1,8 @@
 """Small settings of every agent that between them reach each captured function."""
 
-import torch
-
-from fastrl.agents import family
-from fastrl.agents.base import Context
+from fastrl.agents.api import Context
+from fastrl.agents.registry import family
+from fastrl.backend import Backend
 from fastrl.runs.config import resolve
 
 _Q = {"warmup_steps": 32, "num_envs": 8, "batch_size": 16, "replay_ratio": 2, "capacity": 64, "epsilon_steps": 150}
@@ -24,8 +23,8 @@ ATARI = ("dqn", "Breakout-v5", _Q | {"num_envs": 2, "warmup_steps": 8, "batch_si
 def make(case, device, graphs, **more):
     name, env, options = case
     settings = resolve(name, {"env": env} | options | more)
-    context = Context(settings.source, settings.run.num_envs, 0, torch.device(device), "float32", 1, graphs=graphs)
-    return family(name).module().Agent(settings.config, context)
+    context = Context(settings.source, settings.run.num_envs, 0, Backend.of(device, 1, graphs), "float32")
+    return family(name).load()(settings.config, context)
 
 
 def trained_state(agent, iterations=20):

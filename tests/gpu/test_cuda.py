@@ -3,13 +3,14 @@ import pytest
 import torch
 
 import fastrl
-from fastrl import kernels, machine
 from fastrl.agents.dqn import memory
+from fastrl.backend import Backend, machine
+from fastrl.backend.graphs import Graphs
 from fastrl.envs import pool
-from fastrl.graphs import Graphs
 from fastrl.nets.optim import Optimizer
 from fastrl.seeding import Stream
 from tests.gpu.common import ATARI, CASES, make, trained_state
+from tests.toys import torch_path
 
 pytestmark = pytest.mark.cuda
 CUDA = torch.device("cuda")
@@ -31,7 +32,7 @@ def test_captured_equals_eager(case):
 def test_the_gpu_agrees_with_the_cpu(case):
     iterations = 8 if case[0].endswith("dqn") else 2
     on_gpu = trained_state(make(case, "cuda", Graphs()), iterations)
-    with kernels.disabled():
+    with torch_path():
         on_cpu = trained_state(make(case, "cpu", Graphs()), iterations)
     torch.testing.assert_close(on_gpu, on_cpu, atol=5e-3, rtol=0, check_device=False)
 
@@ -51,7 +52,10 @@ def test_a_replay_on_the_host_changes_nothing(monkeypatch):
 
 
 def test_noise_and_schedules_stay_live_under_replay():
-    stream, optimizer = Stream(0, CUDA), Optimizer("adam", *torch.ones(2, 3, device=CUDA), lr=0.1)
+    stream, optimizer = (
+        Stream(0, Backend.of(CUDA)),
+        Optimizer("adam", *torch.ones(2, 3, device=CUDA), Backend.of(CUDA), lr=0.1),
+    )
     step = Graphs(capture=True)(lambda: optimizer.step() or stream.normal(1))
     assert 0.9 < np.std([float(step()) for _ in range(1000)]) < 1.1
     before = optimizer.params.clone()

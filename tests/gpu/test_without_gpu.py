@@ -9,14 +9,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fastrl
-from fastrl import UsageError, kernels, machine, transfer
+from fastrl import UsageError
 from fastrl.agents.dqn import memory
+from fastrl.backend import CPU, TORCH_CPU, machine, transfer
+from fastrl.backend.graphs import Graphs
 from fastrl.envs.source import find
-from fastrl.graphs import Graphs
 from fastrl.nets.optim import Optimizer
 from fastrl.seeding import Stream
 from tests.gpu.common import ATARI, CASES, make, trained_state
-from tests.toys import CPU
+from tests.toys import torch_path
 
 ALL_CASES = CASES | {"atari": ATARI}
 
@@ -79,7 +80,7 @@ class Collected(Graphs):
 
 @pytest.fixture
 def as_on_a_gpu():
-    with kernels.disabled():
+    with torch_path():
         yield
 
 
@@ -121,7 +122,7 @@ def test_captured_functions_trace_as_whole_graphs(as_on_a_gpu, name):
 
 
 def test_noise_and_schedules_stay_live_under_replay(as_on_a_gpu):
-    stream, optimizer = Stream(0, CPU), Optimizer("adam", torch.zeros(3), torch.ones(3), lr=0.1)
+    stream, optimizer = Stream(0, TORCH_CPU), Optimizer("adam", torch.zeros(3), torch.ones(3), TORCH_CPU, lr=0.1)
     step = Emulated()(lambda: optimizer.step() or stream.normal(1))
     assert 0.9 < np.std([float(step()) for _ in range(1000)]) < 1.1
     before = optimizer.params.clone()
@@ -137,13 +138,12 @@ def test_new_inputs_reach_a_graph_and_other_shapes_go_round_it():
 
 
 def test_streams_agree_between_the_paths():
-    def draws():
-        stream = Stream(5, CPU)
+    def draws(backend):
+        stream = Stream(5, backend)
         return stream.integers(7, 50), stream.uniform(3, 4), stream.normal(2, 100), stream.permutation(30)
 
-    with kernels.disabled():
-        plain = draws()
-    torch.testing.assert_close(draws(), plain)
+    plain = draws(TORCH_CPU)
+    torch.testing.assert_close(draws(CPU), plain)
     assert plain[0].unique().tolist() == list(range(7)) and plain[3].sort().values.tolist() == list(range(30))
 
 
@@ -163,7 +163,7 @@ def test_the_device_path_trains_as_the_cpu_does(name):
     more |= {"env_kwargs": {}, "lr": 1e-5} if name == "atari" else {}
     iterations = {"trpo": 3, "trpo-discrete": 3, "es-conv-lstm": 1}.get(name, 12)
     on_cpu = trained_state(make(ALL_CASES[name], "cpu", Graphs(), **more), iterations)
-    with kernels.disabled():
+    with torch_path():
         torch.testing.assert_close(
             trained_state(make(ALL_CASES[name], "cpu", Graphs(), **more), iterations), on_cpu, atol=2e-3, rtol=0
         )
@@ -203,8 +203,7 @@ def test_divergence_is_explained_and_saved(as_on_a_gpu):
 
 def test_stacks_rebuilt_from_newest_frames_equal_envpools():
     whole = find("Breakout-v5").make(3, 0, time_limit=9)
-    with kernels.disabled():
-        rebuilt = find("Breakout-v5").make(3, 0, time_limit=9)
+    rebuilt = find("Breakout-v5").make(3, 0, TORCH_CPU, time_limit=9)
     assert rebuilt.reset().equal(whole.reset())
     for _ in range(3):
         move = torch.randint(4, (2,)), torch.tensor([0, 2])
@@ -217,7 +216,7 @@ def test_stacks_rebuilt_from_newest_frames_equal_envpools():
 def test_a_run_moves_between_the_paths(name):
     agent, env, options = CASES[name]
     steps = fastrl.train(agent, env, steps=200, out="run", quiet=True, **options).summary["env_steps"]
-    with kernels.disabled():
+    with torch_path():
         middle = fastrl.resume("run", steps=2 * steps, quiet=True).summary
     assert fastrl.resume("run", steps=4 * steps, quiet=True).summary["updates"] > middle["updates"]
 

@@ -5,11 +5,10 @@ from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastrl import kernels
+from fastrl.backend import CPU, TORCH_CPU
 from fastrl.envs.spec import Spec
 from fastrl.nets.inputs import Blocks, Foreground, Normalizer
 from fastrl.nets.torsos import Compact
-from tests.toys import CPU
 
 
 def images(*shape):
@@ -30,7 +29,7 @@ def test_normalizer_matches_statistics_of_everything_seen():
 def test_a_2x2_convolution_of_blocks_is_an_8x8_one_of_pixels(either_path, dtype, shape):
     obs, weight = torch.randint(256, (2, *shape), dtype=torch.uint8), torch.randn(5, shape[0], 8, 8)
     regrouped = weight.view(5, -1, 2, 4, 2, 4).permute(0, 1, 3, 5, 2, 4).flatten(1, 3)
-    ours = torch.conv2d(Blocks(images(*shape), CPU, dtype)(obs).float(), regrouped)
+    ours = torch.conv2d(Blocks(images(*shape), either_path, dtype)(obs).float(), regrouped)
     torch.testing.assert_close(ours, torch.conv2d(obs / 256, weight, stride=4), atol=1e-3, rtol=1e-4)
 
 
@@ -42,8 +41,7 @@ def test_sparse_convolutions_match_dense_ones(shape, density, count):
     background, noise = (torch.randint(256, (n, *shape), dtype=torch.uint8) for n in (1, count))
     obs = torch.where(torch.rand(noise.shape) < density, noise, background)
     sparse = Foreground(images(*shape), CPU, torch.float32)
-    with kernels.disabled():
-        dense = Foreground(images(*shape), CPU, torch.float32)
+    dense = Foreground(images(*shape), TORCH_CPU, torch.float32)
     torso, results = Compact((16 * shape[0],)), []
     for encoder in (sparse, dense):
         encoder.update(background)

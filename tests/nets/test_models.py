@@ -6,16 +6,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from fastrl.machine import torch_threads
+from fastrl.backend import CPU
 from fastrl.nets import torsos
 from fastrl.nets.mlp import Mlp, MlpModel
 from fastrl.nets.model import Model
 from fastrl.nets.optim import Optimizer
-from tests.toys import CPU
 
 
-def assert_twins(module, rows):
-    plain, fast = Model(copy.deepcopy(module), CPU), MlpModel(module)
+def assert_twins(module, rows, threads=1):
+    plain, fast = Model(copy.deepcopy(module), CPU), MlpModel(module, CPU.with_threads(threads))
     fast.params.copy_(plain.params.add_(0.1 * torch.randn_like(plain.params)))
     x, direction = torch.randn(rows, len(module.layers[0].weight)), torch.randn_like(plain.params)
     close = {"atol": 2e-4, "rtol": 2e-4}
@@ -43,8 +42,7 @@ def test_explicit_passes_match_autograd(sizes, activation, heads, separate, rows
 
 @pytest.mark.parametrize(("sizes", "rows"), [((8, 64, 64, 2), 5000), ((8, 600, 600, 2), 100)])
 def test_a_batch_spread_over_threads_matches_too(sizes, rows):
-    with torch_threads(3):
-        assert_twins(Mlp(sizes, "tanh"), rows)
+    assert_twins(Mlp(sizes, "tanh"), rows, threads=3)
 
 
 def test_separate_heads_are_separate_networks():
@@ -78,7 +76,7 @@ def test_compiled_and_eager_networks_load_each_others_weights():
 @pytest.mark.parametrize("clips", [{}, {"clip_norm": 0.5}, {"clip_value": 0.3}])
 def test_optimizer_matches_torch(either_path, kind, clips):
     theirs = nn.Parameter(torch.randn(37))
-    ours = Optimizer(kind, theirs.detach().clone(), torch.zeros(37), 0.01, 1e-3, **clips)
+    ours = Optimizer(kind, theirs.detach().clone(), torch.zeros(37), either_path, 0.01, 1e-3, **clips)
     settings = {"lr": 0.01, "eps": 1e-3}
     reference = (
         torch.optim.Adam([theirs], **settings)
@@ -95,7 +93,7 @@ def test_optimizer_matches_torch(either_path, kind, clips):
 
 
 def test_a_nan_gradient_is_skipped(either_path):
-    optimizer = Optimizer("adam", torch.ones(3), torch.ones(3), 0.1)
+    optimizer = Optimizer("adam", torch.ones(3), torch.ones(3), either_path, 0.1)
     optimizer.step()
     before = copy.deepcopy((optimizer.params, optimizer.mean, optimizer.square))
     optimizer.grad[1] = torch.nan
@@ -106,7 +104,7 @@ def test_a_nan_gradient_is_skipped(either_path):
 
 def test_regression_matches_autograds():
     module, x, targets = Mlp((3, 8, 2), "tanh"), torch.randn(300, 3), torch.randn(300, 2)
-    models = Model(copy.deepcopy(module), CPU), MlpModel(module)
+    models = Model(copy.deepcopy(module), CPU), MlpModel(module, CPU)
     for model in models:
-        model.regress(x, targets, 140, Optimizer("adam", model.params, model.grad, 0.01))
+        model.regress(x, targets, 140, Optimizer("adam", model.params, model.grad, CPU, 0.01))
     torch.testing.assert_close(*(model.params for model in models))

@@ -5,17 +5,17 @@ import torch
 from torch import nn
 
 from fastrl.agents.es.maths import member_scales
+from fastrl.backend import CPU
 from fastrl.nets.mlp import Mlp
 from fastrl.nets.model import Model
 from fastrl.nets.population import Perturbation, Population
 from fastrl.nets.recurrent import ConvLstm
-from tests.toys import CPU
 
 
-def populate(module, rank):
-    perturbation = Perturbation(Model(module, CPU), rank)
+def populate(module, rank, backend=CPU):
+    perturbation = Perturbation(Model(module, backend), rank)
     perturbation.model.params.add_(0.05 * torch.randn(perturbation.model.size))
-    return Population(perturbation, torch.randn(3, perturbation.size), member_scales(4, 0.05, CPU))
+    return Population(perturbation, torch.randn(3, perturbation.size), member_scales(4, 0.05, CPU.device))
 
 
 def explicit_noise(perturbation, row):
@@ -38,7 +38,7 @@ def own_layers(population, member):
 @pytest.mark.parametrize("rank", [0, 1, 3])
 @torch.no_grad()
 def test_conv_lstm_matches_each_members_own_torch_modules(either_path, rank):
-    population = populate(module := ConvLstm(42, 21, 10, 3), rank)
+    population = populate(module := ConvLstm(42, 21, 10, 3, either_path), rank, either_path)
     state, own_states = torch.zeros(5, 2, 10), dict.fromkeys(range(5))
     for leaving in (None, 1, 0, None):
         if leaving is not None:
@@ -65,7 +65,7 @@ def test_conv_lstm_matches_each_members_own_torch_modules(either_path, rank):
 @pytest.mark.parametrize("rank", [0, 2])
 @torch.no_grad()
 def test_mlp_matches_each_members_own_layers(either_path, rank):
-    population, x = populate(module := Mlp((3, 7, 7, 2), "tanh"), rank), torch.randn(5, 3)
+    population, x = populate(module := Mlp((3, 7, 7, 2), "tanh"), rank, either_path), torch.randn(5, 3)
     for member, out in enumerate(module(x, population.apply)):
         first, second, last = own_layers(population, member)
         h = nn.functional.linear(nn.functional.linear(x[member], *first).tanh(), *second).tanh()
@@ -84,7 +84,7 @@ def test_a_users_module_matches_perturbed_copies():
 
 @pytest.mark.parametrize("rank", [0, 1, 3])
 def test_the_gradient_product_matches_explicit_noise(either_path, rank):
-    population, weights = populate(Mlp((3, 70, 2), "tanh"), rank), torch.randn(3)
+    population, weights = populate(Mlp((3, 70, 2), "tanh"), rank, either_path), torch.randn(3)
     perturbation = population.perturbation
     perturbation.accumulate(total := torch.zeros(perturbation.model.size), weights, population.noise)
     torch.testing.assert_close(

@@ -1,5 +1,3 @@
-import contextlib
-
 import numpy as np
 import pytest
 import torch
@@ -7,17 +5,16 @@ from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastrl import kernels
+from fastrl.backend import CPU, TORCH_CPU, Backend
 from fastrl.envs.base import Step
 from fastrl.envs.source import find
 from fastrl.envs.spec import Spec
 from fastrl.replay.storage import Layout, Storage
-from tests.toys import CPU
 
 
-def make(envs, capacity, n_step=1, stack=1, gamma=0.5):
+def make(envs, capacity, n_step=1, stack=1, gamma=0.5, backend=CPU):
     spec = Spec.of("toy", spaces.Box(0, 1e6, (stack, 2)), spaces.Discrete(9), stack)
-    return Storage(spec, Layout.of(spec, envs, capacity, n_step), 2, gamma, CPU)
+    return Storage(spec, Layout.of(spec, envs, capacity, n_step), 2, gamma, backend)
 
 
 def frames(rows):
@@ -40,7 +37,7 @@ def everything(storage):
 
 @pytest.mark.parametrize(("terminated", "expected"), [(True, [3, 4, 4]), (False, [4, 6, 8])])
 def test_windows_stop_at_an_end(either_path, terminated, expected):
-    storage = make(1, 100, n_step=3)
+    storage = make(1, 100, n_step=3, backend=either_path)
     storage.start(frames([[0]]))
     for t, reward in enumerate([1, 2, 4, 100, 100]):
         add(storage, [[-1]], [reward], terminated and t == 2, t == 2, final=[[8]])  # an observation is its own value
@@ -49,7 +46,7 @@ def test_windows_stop_at_an_end(either_path, terminated, expected):
 
 
 def test_windows_cross_neither_envs_nor_the_write_position(either_path):
-    storage = make(2, 10, n_step=3)
+    storage = make(2, 10, n_step=3, backend=either_path)
     storage.start(frames([[0], [0]]))
     for t in range(1, 30):
         add(storage, [[t], [t]], [1, 100], False, False)
@@ -64,8 +61,7 @@ def test_windows_cross_neither_envs_nor_the_write_position(either_path):
 def test_every_transition_is_what_the_policy_saw(plain, envs, capacity, n_step, stack, seed):
     """Against lists of whole stacks, with episodes of 1, 2 and 7 steps, lost lives, and a ring that wraps often."""
     rng, numbers = np.random.default_rng(seed), iter(range(1, 10**6))
-    with kernels.disabled() if plain else contextlib.nullcontext():
-        storage = make(envs, capacity, n_step, stack)
+    storage = make(envs, capacity, n_step, stack, backend=TORCH_CPU if plain else CPU)
     obs, left = [[next(numbers)] * stack for _ in range(envs)], rng.choice([1, 2, 7], envs)
     storage.start(frames(obs))
     history, drawable = {}, set()
@@ -92,7 +88,7 @@ def test_every_transition_is_what_the_policy_saw(plain, envs, capacity, n_step, 
 
 
 def test_a_restart_closes_the_open_episode_as_a_timeout(either_path):
-    storage = make(1, 100, n_step=2)
+    storage = make(1, 100, n_step=2, backend=either_path)
     storage.start(frames([[0]]))
     add(storage, [[1]], [1], False, False)
     storage.start(frames([[50]]))
@@ -119,5 +115,5 @@ def test_stacks_of_real_atari_frames_are_rebuilt_exactly():
 @pytest.mark.parametrize("envs", [1, 64])
 def test_a_million_atari_steps_hold_each_frame_once(envs):
     spec = Spec.of("game", spaces.Box(0, 255, (4, 84, 84), np.uint8), spaces.Discrete(6), 4)
-    storage = Storage(spec, Layout.of(spec, envs, 1_000_000, 3), 1, 0.99, torch.device("meta"))
+    storage = Storage(spec, Layout.of(spec, envs, 1_000_000, 3), 1, 0.99, Backend.of("meta"))
     assert storage.frame.nbytes == pytest.approx(7.06e9, rel=1e-3)

@@ -97,7 +97,7 @@ def test_mistakes_are_refused_on_every_rank(three_ranks):
 def test_ranks_meet_again_after_an_error_that_the_leader_is_slow_to_raise():
     script = """
 import contextlib, time
-from fastrl.ranks import joined
+from fastrl.backend.distributed import joined
 
 with contextlib.suppress(KeyError), joined(20) as ranks:
     time.sleep(ranks.rank == 0)

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import fastrl
-from fastrl.agents.trpo import config as trpo
+from fastrl.agents.trpo import options as trpo
 from fastrl.cli import main
 from fastrl.runs.config import read_file
 from fastrl.runs.folder import read_metrics

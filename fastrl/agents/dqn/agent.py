@@ -5,47 +5,52 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastrl import kernels
-from fastrl.agents.base import Context
+from fastrl.agents.api import Agent, Context
 from fastrl.agents.dqn import maths
-from fastrl.agents.dqn.config import QConfig
 from fastrl.agents.dqn.learner import Learner
 from fastrl.agents.dqn.memory import Memory
 from fastrl.agents.dqn.network import QFunction
+from fastrl.agents.dqn.options import QOptions
+from fastrl.backend.machine import gains_from_bf16
 from fastrl.envs.base import Step
 from fastrl.errors import RunError
-from fastrl.machine import gains_from_bf16
 from fastrl.nets import torsos
 from fastrl.replay import RankSampler
 from fastrl.replay.storage import Change
 
-Actor = QFunction
-
 _CALIBRATION_SAMPLE = 1024
 
 
-class Agent:
-    def __init__(self, config: QConfig, context: Context) -> None:
-        self.config, self.phases, self.precision = config, context.phases, _precision(config, context)
-        spec, device, num_envs = context.source.spec, context.device, context.num_envs
-        self.memory = Memory(config, spec, num_envs, device, context.seed)
+class QAgent(Agent):
+    Options = QOptions
+    Actor = QFunction
+
+    def __init__(self, options: QOptions, context: Context) -> None:
+        super().__init__(options, context)
+        self.precision = _precision(options, context)
+        self.overlap, self.threads = _share_threads(options, context)
+        backend = context.backend.with_threads(self.threads)
+        spec, device, num_envs = context.source.spec, context.backend.device, context.num_envs
+        self.memory = Memory(options, spec, num_envs, backend, context.seed)
         dtype = torch.bfloat16 if self.precision == "bf16" else torch.float32
-        self.actor = QFunction(config, spec, device, context.seed, dtype)
+        self.actor = QFunction(options, spec, backend, context.seed, dtype)
         self.learner = Learner(self.actor, self.memory.storage.layout.slots)
 
-        self.overlap, self.threads = _share_threads(config, context)
-        env_threads = max(1, context.threads - self.threads) if self.overlap else context.threads
-        self.env = context.make_env(num_envs, threads=env_threads, life_loss=config.life_loss)
+        env_threads = max(1, context.backend.threads - self.threads) if self.overlap else context.backend.threads
+        self.env = context.make_env(num_envs, threads=env_threads, life_loss=options.life_loss)
 
-        self._static = not kernels.serve(device)  # on a GPU, doing needless work beats asking whether it is needed
-        self._act, self._step_learner = context.graphs(self._choose), context.graphs(self._train_on_batch, trains=True)
-        self._store = context.graphs(self._remember) if self.memory.resident else self._remember
+        self._static = backend.static_shapes  # on a GPU, doing needless work beats asking whether it is needed
+        self._act, self._step_learner = (
+            context.backend.graphs(self._choose),
+            context.backend.graphs(self._train_on_batch, trains=True),
+        )
+        self._store = context.backend.graphs(self._remember) if self.memory.resident else self._remember
 
         self._stream = context.stream("explore")
         self._epsilon = torch.zeros((), device=device)
         self._envs = torch.arange(num_envs, device=device)
-        self._heads = self._stream.integers(config.heads, num_envs)
-        self._all_heads = torch.ones(num_envs, config.heads, dtype=torch.bool, device=device)
+        self._heads = self._stream.integers(options.heads, num_envs)
+        self._all_heads = torch.ones(num_envs, options.heads, dtype=torch.bool, device=device)
         self.updates = self.target_copies = self._sorts = 0
         self._learning_since: int | None = None
         self._start()
@@ -75,32 +80,32 @@ class Agent:
 
     @property
     def epsilon(self) -> float:
-        config = self.config
-        return maths.linear(config.epsilon_start, config.epsilon_end, config.epsilon_steps, self.env.steps)
+        options = self.options
+        return maths.linear(options.epsilon_start, options.epsilon_end, options.epsilon_steps, self.env.steps)
 
     def _choose(self, obs: Tensor) -> Tensor:
         """Each env follows its head, epsilon-greedily. The value stream cannot change the choice, so it is left out."""
-        config, function, actions = self.config, self.actor, self.actor.spec.action_size
+        options, function, actions = self.options, self.actor, self.actor.spec.action_size
         x = function.encode(obs)
-        q = function.online(x).view(obs.shape[0], config.heads, -1)[:, :, :actions]
+        q = function.online(x).view(obs.shape[0], options.heads, -1)[:, :, :actions]
         if function.prior:
             prior = self.learner.prior[self.memory.head] = function.prior_q(x)
             q = q + prior
-        greedy = (q[self._envs, self._heads] if config.heads > 1 else q[:, 0]).argmax(-1)
-        if not (config.epsilon_start or config.epsilon_end):
+        greedy = (q[self._envs, self._heads] if options.heads > 1 else q[:, 0]).argmax(-1)
+        if not (options.epsilon_start or options.epsilon_end):
             return greedy
         explore = self._stream.uniform(obs.shape[0]) < self._epsilon
         return torch.where(explore, self._stream.integers(actions, obs.shape[0]), greedy)
 
     def _remember(self, action: Tensor, *parts: Any) -> tuple[Change, Tensor | None]:
         """Stores a step, given in its parts. Returns what the sampler must hear of it."""
-        config, function, step, mask = self.config, self.actor, Step(*parts), self._all_heads
-        if config.mask_probability < 1:
-            mask = self._stream.uniform(*mask.shape) < config.mask_probability
-        if config.heads > 1:
-            self._heads.copy_(torch.where(step.done, self._stream.integers(config.heads, len(action)), self._heads))
+        options, function, step, mask = self.options, self.actor, Step(*parts), self._all_heads
+        if options.mask_probability < 1:
+            mask = self._stream.uniform(*mask.shape) < options.mask_probability
+        if options.heads > 1:
+            self._heads.copy_(torch.where(step.done, self._stream.integers(options.heads, len(action)), self._heads))
         stored = step if self.memory.resident else self.env.on_host(step)
-        if config.clip_rewards:
+        if options.clip_rewards:
             stored = stored._replace(reward=stored.reward.clamp(-1, 1))
         change = self.memory.add(action, mask, stored)
         if function.prior and (self._static or change.final.max() >= 0):
@@ -109,7 +114,7 @@ class Agent:
 
     def _entry_errors(self, change: Change, obs: Tensor) -> Tensor | None:
         """The TD errors of `change.entered`, if transitions enter at those."""
-        if self.config.entry == "max" or self.config.replay == "uniform":
+        if self.options.entry == "max" or self.options.replay == "uniform":
             return None
         if self.actor.prior:
             self.learner.prior[self.memory.head] = self.actor.prior_q(self.actor.encode(obs))
@@ -122,40 +127,40 @@ class Agent:
 
     def _learn(self, steps: int) -> None:
         """Runs the updates and target copies that are due by `steps`, in the order of their own times."""
-        config = self.config
+        options = self.options
         self.phases.enter("priorities" if self._static else "learn")
         self.memory.mailbox.deliver()
-        if self._learning_since is None and steps >= config.warmup_steps and len(slots := self.memory.drawable()):
+        if self._learning_since is None and steps >= options.warmup_steps and len(slots := self.memory.drawable()):
             self._learning_since = steps
             self._calibrate(slots)
         if self._learning_since is not None:
-            while (due := self._learning_since + self.updates * config.batch_size / config.replay_ratio) <= steps:
+            while (due := self._learning_since + self.updates * options.batch_size / options.replay_ratio) <= steps:
                 self._copy_target(int(due))
                 self._update(int(due))
         self._copy_target(steps)
 
     def _copy_target(self, steps: int) -> None:
-        if steps // self.config.target_every > self.target_copies:
+        if steps // self.options.target_every > self.target_copies:
             self.phases.enter("learn")
-            self.target_copies = steps // self.config.target_every
+            self.target_copies = steps // self.options.target_every
             self.learner.copy_target()
 
     def _update(self, steps: int) -> None:
         """One gradient step, with the schedules as they stand at `steps`."""
-        config, sampler = self.config, self.memory.sampler
+        options, sampler = self.options, self.memory.sampler
         self.phases.enter("sample")
-        if config.sort_every and steps // config.sort_every > self._sorts and isinstance(sampler, RankSampler):
-            self._sorts = steps // config.sort_every
+        if options.sort_every and steps // options.sort_every > self._sorts and isinstance(sampler, RankSampler):
+            self._sorts = steps // options.sort_every
             sampler.sort()
-        self.memory.choose(maths.linear(config.beta_start, config.beta_end, config.beta_steps, steps))
+        self.memory.choose(maths.linear(options.beta_start, options.beta_end, options.beta_steps, steps))
         if not self._static:
             self.memory.gather()
         self.phases.enter("learn")
-        if config.lr_halving:
-            self.learner.optimizer.lr.fill_(config.lr / (1 + steps / config.lr_halving))
+        if options.lr_halving:
+            self.learner.optimizer.lr.fill_(options.lr / (1 + steps / options.lr_halving))
         errors = self._step_learner()
         self.updates += 1
-        if config.replay != "uniform":
+        if options.replay != "uniform":
             self.phases.enter("priorities")
             self.memory.prioritize(errors)
 
@@ -179,13 +184,13 @@ class Agent:
         self._update(self.env.steps)
 
     def workload(self, steps: int, updates: int) -> dict[str, tuple[float, str]]:
-        config, obs = self.config, self.memory.batch.obs
+        options, obs = self.options, self.memory.batch.obs
         flops = self.actor.online.flops(self.actor.encode(obs))
         return {
-            "act": (steps * flops * (1 + bool(config.prior_scale)), "FLOP"),
+            "act": (steps * flops * (1 + bool(options.prior_scale)), "FLOP"),
             "store": (steps * self.memory.storage.frame[0].nbytes, "B"),
             "sample": (updates * 2 * obs.nbytes, "B"),
-            "learn": (updates * config.batch_size * flops * (4 + config.double), "FLOP"),  # a backward counts as two
+            "learn": (updates * options.batch_size * flops * (4 + options.double), "FLOP"),  # a backward counts as two
         }
 
     def metrics(self) -> dict[str, float]:
@@ -214,15 +219,15 @@ class Agent:
             self._obs = obs
 
 
-def _precision(config: QConfig, context: Context) -> str:
-    if config.net not in torsos.BUILT_IN:
+def _precision(options: QOptions, context: Context) -> str:
+    if options.net not in torsos.BUILT_IN:
         return context.float_precision("This network")
-    return context.precision.replace("auto", "bf16" if gains_from_bf16(context.device) else "float32")
+    return context.precision.replace("auto", "bf16" if gains_from_bf16(context.backend.device) else "float32")
 
 
-def _share_threads(config: QConfig, context: Context) -> tuple[bool, int]:
+def _share_threads(options: QOptions, context: Context) -> tuple[bool, int]:
     """Whether the envs step while the agent learns, and torch's share of the threads."""
-    if context.device.type == "cuda":
+    if context.backend.device.type == "cuda":
         return context.source.on_host, 1
-    overlap = config.overlap and context.source.has_threads and context.threads > 1
-    return overlap, context.threads // 2 if overlap else context.threads
+    overlap = options.overlap and context.source.has_threads and context.backend.threads > 1
+    return overlap, context.backend.threads // 2 if overlap else context.backend.threads

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastrl import kernels
 from fastrl.agents.dqn import maths
 from fastrl.agents.dqn.network import QFunction
 from fastrl.nets.optim import Optimizer
@@ -15,26 +14,27 @@ from fastrl.replay.storage import Batch
 
 class Learner:
     def __init__(self, function: QFunction, slots: int) -> None:
-        self.function, self.config = function, function.config
-        config, online, device = function.config, function.online, function.device
+        self.function, self.options = function, function.options
+        options, online, device = function.options, function.online, function.backend.device
         self.target = function.build(seed=0)
         self.target.load_state_dict(online.state_dict())
         self.optimizer = Optimizer(
-            config.optimizer,
+            options.optimizer,
             online.params,
             online.grad,
-            config.lr,
-            config.optimizer_eps,
-            config.clip_norm,
-            config.clip_value,
+            function.backend,
+            options.lr,
+            options.optimizer_eps,
+            options.clip_norm,
+            options.clip_value,
         )
         # The prior never changes, so it is evaluated once for each frame, not twice for each replay of it.
         self.prior = torch.zeros(
-            slots + 1 if function.prior else 0, config.heads, function.spec.action_size, device=device
+            slots + 1 if function.prior else 0, options.heads, function.spec.action_size, device=device
         )
         self.loss: Tensor | float = math.nan
         self._torso_grad = online.grad[: function.torso_size]
-        self._fast = kernels.serve(device)
+        self._fast = function.backend.kernels
 
     def copy_target(self) -> None:
         self.target.params.copy_(self.function.online.params)
@@ -46,7 +46,7 @@ class Learner:
         self.loss, grad_out, errors = self._td(online.forward(self.function.encode(batch.obs)), batch, weight)
         online.backward(grad_out)
         online.forget()
-        if self.config.dueling:  # by linearity, this is scaling the signal that enters the torso
+        if self.options.dueling:  # by linearity, this is scaling the signal that enters the torso
             self._torso_grad.mul_(math.sqrt(0.5))
         self.optimizer.step()
         online.refresh()
@@ -57,15 +57,15 @@ class Learner:
 
     def _td(self, out: Tensor, batch: Batch, weight: Tensor) -> tuple[Tensor | float, Tensor, Tensor]:
         """The loss, its gradient with respect to the online outputs, and the absolute errors."""
-        config, function = self.config, self.function
+        options, function = self.options, self.function
         next_x = function.encode(batch.next_obs)
         out_value = self.target(next_x)
-        out_select = function.online(next_x) if config.double else out_value
-        huber = config.loss == "huber"
+        out_select = function.online(next_x) if options.double else out_value
+        huber = options.loss == "huber"
         if self._fast:
             grad, errors = torch.empty_like(out), torch.empty_like(weight)
             arrays = [tensor.numpy() for tensor in (out, out_select, out_value, self.prior, *batch[2:], weight)]
-            return maths.td_gradient(*arrays, config.dueling, huber, grad.numpy(), errors.numpy()), grad, errors
+            return maths.td_gradient(*arrays, options.dueling, huber, grad.numpy(), errors.numpy()), grad, errors
         prior, next_prior = (self.prior[slot] if function.prior else 0 for slot in (batch.slot, batch.next_slot))
         q_select, q_value = function.q(out_select) + next_prior, function.q(out_value) + next_prior
         targets = maths.double_q_targets(batch.reward, batch.discount, q_select, q_value)

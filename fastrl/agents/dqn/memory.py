@@ -12,16 +12,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastrl import kernels
-from fastrl.agents.dqn.config import QConfig
+from fastrl import backend as backends
+from fastrl.agents.dqn.options import QOptions
+from fastrl.backend import Backend
+from fastrl.backend.machine import CPU, free_memory, require_memory
+from fastrl.backend.transfer import Mailbox, download, upload
 from fastrl.envs.base import Step
 from fastrl.envs.spec import Spec
-from fastrl.machine import CPU, free_memory, require_memory
 from fastrl.replay import ProportionalSampler, RankSampler, UniformSampler
 from fastrl.replay.sampler import Sampler
 from fastrl.replay.storage import Batch, Change, Layout, Storage
 from fastrl.seeding import Stream, derive
-from fastrl.transfer import Mailbox, download, upload
 
 _SAMPLER_BYTES = 20  # for each slot, at most
 
@@ -32,29 +33,30 @@ def fits_on(device: torch.device, size: int) -> bool:
 
 
 class Memory:
-    def __init__(self, config: QConfig, spec: Spec, num_envs: int, device: torch.device, seed: int) -> None:
-        self.config, self.device = config, device
-        layout = Layout.of(spec, num_envs, config.capacity, config.n_step)
-        each = Storage.bytes_per_slot(spec, config.heads)
-        prior = 4 * config.heads * spec.action_size * bool(config.prior_scale)  # the learner's table, on the device
+    def __init__(self, options: QOptions, spec: Spec, num_envs: int, backend: Backend, seed: int) -> None:
+        device = backend.device
+        self.options, self.device = options, device
+        layout = Layout.of(spec, num_envs, options.capacity, options.n_step)
+        each = Storage.bytes_per_slot(spec, options.heads)
+        prior = 4 * options.heads * spec.action_size * bool(options.prior_scale)  # the learner's table, on the device
         self.resident = fits_on(device, layout.slots * (each + prior))  # whether the storage is with the networks
         home, needs = device if self.resident else CPU, collections.Counter[torch.device]()
         for where, size in ((home, each), (device, prior), (CPU, _SAMPLER_BYTES)):
             needs[where] += layout.slots * size
         for where, size in needs.items():
-            require_memory(size, where, f"A replay of {config.capacity:,} steps", "Lower --capacity.")
-        require_memory(config.batch_size * each * 16 * spec.stack, device, "One batch", "Lower --batch-size.")
+            require_memory(size, where, f"A replay of {options.capacity:,} steps", "Lower --capacity.")
+        require_memory(options.batch_size * each * 16 * spec.stack, device, "One batch", "Lower --batch-size.")
 
-        self.storage = Storage(spec, layout, config.heads, config.gamma, home)
+        self.storage = Storage(spec, layout, options.heads, options.gamma, backend if self.resident else backends.CPU)
         self.head = self.storage.head.to(device)  # the slots of the observations that the envs are at
-        self.batch = self.storage.empty_batch(config.batch_size, device)
-        self.weight = torch.ones(config.batch_size, device=device)
-        self._staged = self.batch if self.resident else self.storage.empty_batch(config.batch_size)
+        self.batch = self.storage.empty_batch(options.batch_size, device)
+        self.weight = torch.ones(options.batch_size, device=device)
+        self._staged = self.batch if self.resident else self.storage.empty_batch(options.batch_size)
 
-        self.mailbox = Mailbox(deferred=not kernels.serve(device))
-        self._stream = Stream(derive(seed, "draws"), device)
-        on_device = config.replay == "uniform" and self.resident and not kernels.serve(device)
-        self.sampler = None if on_device else _sampler(config, layout.slots, derive(seed, "replay"))
+        self.mailbox = Mailbox(deferred=backend.static_shapes)
+        self._stream = Stream(derive(seed, "draws"), backend)
+        on_device = options.replay == "uniform" and self.resident and backend.static_shapes
+        self.sampler = None if on_device else _sampler(options, layout.slots, derive(seed, "replay"))
 
     def start(self, obs: Tensor) -> Change:
         return self._bring(self.storage.start(obs.to(self.storage.device)))
@@ -94,8 +96,8 @@ class Memory:
         """The host's part of a draw."""
         if self.sampler is None:
             return
-        slots, weights = self.sampler.sample(self.config.batch_size, beta)
-        if self.config.replay != "uniform":
+        slots, weights = self.sampler.sample(self.options.batch_size, beta)
+        if self.options.replay != "uniform":
             self.weight.copy_(upload(weights, self.device))
         self._staged.slot.copy_(upload(slots, self.storage.device))
         if not self.resident:
@@ -105,7 +107,7 @@ class Memory:
     def gather(self) -> Batch:
         """The device's part."""
         if self.sampler is None:
-            size, filled = self.config.batch_size, self.storage.drawable.cumsum(0)
+            size, filled = self.options.batch_size, self.storage.drawable.cumsum(0)
             strata = (torch.arange(size, device=self.device) + self._stream.uniform(size).double()) / size
             self.batch.slot.copy_(torch.searchsorted(filled, (strata * filled[-1]).long(), right=True))
         return self.storage.gather(self.batch) if self.resident else self.batch
@@ -116,7 +118,7 @@ class Memory:
 
     def _prioritize(self, slots: np.ndarray, errors: np.ndarray) -> None:
         assert self.sampler is not None
-        clip = self.config.priority_clip
+        clip = self.options.priority_clip
         try:
             self.sampler.update(slots, np.minimum(errors, clip) if clip else errors)
         except ValueError as error:
@@ -147,7 +149,9 @@ class Memory:
             self.sampler.insert(download(self.drawable()))
 
 
-def _sampler(config: QConfig, slots: int, seed: int) -> Sampler:
-    if config.replay == "rank":
-        return RankSampler(slots, config.alpha, seed, auto_sort=not config.sort_every)
-    return UniformSampler(slots, seed) if config.replay == "uniform" else ProportionalSampler(slots, config.alpha, seed)
+def _sampler(options: QOptions, slots: int, seed: int) -> Sampler:
+    if options.replay == "rank":
+        return RankSampler(slots, options.alpha, seed, auto_sort=not options.sort_every)
+    return (
+        UniformSampler(slots, seed) if options.replay == "uniform" else ProportionalSampler(slots, options.alpha, seed)
+    )

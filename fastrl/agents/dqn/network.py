@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastrl.agents.base import Memoryless
+from fastrl.agents.api import Actor
 from fastrl.agents.dqn import maths
-from fastrl.agents.dqn.config import QConfig
+from fastrl.agents.dqn.options import QOptions
+from fastrl.backend import Backend
 from fastrl.envs.spec import Spec
 from fastrl.nets import torsos
 from fastrl.nets.inputs import Foreground, Rescaler, encoder_for
@@ -26,16 +27,18 @@ class HeadedNetwork(nn.Module):
     where an advantage stream's ReLUs die. The last layer stays in float32: bf16 cannot tell close actions apart.
     """
 
-    def __init__(self, torso: nn.Module, features: int, hidden: tuple[int, ...], config: QConfig, actions: int) -> None:
+    def __init__(
+        self, torso: nn.Module, features: int, hidden: tuple[int, ...], options: QOptions, actions: int
+    ) -> None:
         super().__init__()
-        self.heads, self.torso, self.streams = config.heads, torso, nn.Sequential()
-        self.twin_streams = config.dueling and bool(hidden) and config.net != "compact"
+        self.heads, self.torso, self.streams = options.heads, torso, nn.Sequential()
+        self.twin_streams = options.dueling and bool(hidden) and options.net != "compact"
         for index, width in enumerate(hidden):
-            layer = Dense(features, width, config.heads * (1 + self.twin_streams), split=index > 0)
+            layer = Dense(features, width, options.heads * (1 + self.twin_streams), split=index > 0)
             self.streams.extend([layer, nn.ReLU(inplace=True)])
             features = width
         self.advantage = Dense(features, actions, self.heads, bool(hidden), gain=_LAST_GAIN)
-        self.value = Dense(features, 1, self.heads, bool(hidden), gain=_LAST_GAIN) if config.dueling else None
+        self.value = Dense(features, 1, self.heads, bool(hidden), gain=_LAST_GAIN) if options.dueling else None
 
     def forward(self, x: Any) -> Tensor:
         h = _apply(self.streams, _apply(self.torso, x)).float()
@@ -52,34 +55,34 @@ def _apply(part: nn.Module, x: Any) -> Tensor:
     return part(x.to(weight.dtype) if weight is not None and isinstance(x, Tensor) else x)
 
 
-class QFunction(Memoryless):
+class QFunction(Actor):
     def __init__(
-        self, config: QConfig, spec: Spec, device: torch.device, seed: int = 0, dtype: torch.dtype = torch.float32
+        self, options: QOptions, spec: Spec, backend: Backend, seed: int = 0, dtype: torch.dtype = torch.float32
     ) -> None:
-        self.config, self.spec, self.device, self.dtype = config, spec, device, dtype
-        normalizer = Rescaler(spec.shape) if config.normalize else None
-        self.encode, self._input_shape = encoder_for(config.net, spec, device, normalizer, dtype)
+        self.options, self.spec, self.backend, self.dtype = options, spec, backend, dtype
+        normalizer = Rescaler(spec.shape) if options.normalize else None
+        self.encode, self._input_shape = encoder_for(options.net, spec, backend, normalizer, dtype)
         self.online = self.build(derive(seed, "online"))
-        self.prior = self.build(derive(seed, "prior")) if config.prior_scale else None
-        self._ties = Stream(derive(seed, "ties"), device)
+        self.prior = self.build(derive(seed, "prior")) if options.prior_scale else None
+        self._ties = Stream(derive(seed, "ties"), backend)
 
     def build(self, seed: int) -> Model:
-        config, shape, actions = self.config, self._input_shape, self.spec.action_size
+        options, shape, actions = self.options, self._input_shape, self.spec.action_size
         with seeded(seed):
-            if config.net == "mlp":
-                sizes = (math.prod(shape), *config.hidden, actions + config.dueling)
-                return make_model(Mlp(sizes, "relu", config.heads, config.separate), self.device)
-            if callable(config.net):
+            if options.net == "mlp":
+                sizes = (math.prod(shape), *options.hidden, actions + options.dueling)
+                return make_model(Mlp(sizes, "relu", options.heads, options.separate), self.backend)
+            if callable(options.net):
                 torso, hidden = (
-                    torsos.own(config.net, shape, config.hidden[-1] if config.hidden else 64),
-                    config.hidden[:0],
+                    torsos.own(options.net, shape, options.hidden[-1] if options.hidden else 64),
+                    options.hidden[:0],
                 )
             else:
-                torso, hidden = torsos.BUILT_IN[config.net](shape), config.hidden
-            module = HeadedNetwork(torso, torsos.width(torso, shape), hidden, config, actions)
+                torso, hidden = torsos.BUILT_IN[options.net](shape), options.hidden
+            module = HeadedNetwork(torso, torsos.width(torso, shape), hidden, options, actions)
         sparse = isinstance(self.encode, Foreground) and self.encode.fast  # those kernels take float32
         half = nn.ModuleList([module.streams] if sparse else [torso, module.streams])
-        return make_model(module, self.device, half if self.dtype == torch.bfloat16 else None)
+        return make_model(module, self.backend, half if self.dtype == torch.bfloat16 else None)
 
     @property
     def torso_size(self) -> int:
@@ -93,26 +96,26 @@ class QFunction(Memoryless):
 
     def q(self, out: Tensor) -> Tensor:
         """A network's outputs as Q-values [B, K, A]."""
-        out = out.view(out.shape[0], self.config.heads, -1)
-        return maths.dueling_q(out) if self.config.dueling else out
+        out = out.view(out.shape[0], self.options.heads, -1)
+        return maths.dueling_q(out) if self.options.dueling else out
 
     def prior_q(self, x: Tensor) -> Tensor:
         assert self.prior is not None
-        return self.config.prior_scale * self.q(self.prior(x))
+        return self.options.prior_scale * self.q(self.prior(x))
 
     def _values(self, obs: Tensor) -> Tensor:
         x = self.encode(obs)
         q = self.q(self.online(x))
         return q + self.prior_q(x) if self.prior else q
 
-    def act(self, obs: Tensor) -> Tensor:
+    def act(self, obs: Tensor, action_mask: Tensor | None = None) -> Tensor:
         q = self._values(obs)
-        return q[:, 0].argmax(-1) if self.config.heads == 1 else maths.vote(q, self._ties.uniform(len(q), q.shape[2]))
+        return q[:, 0].argmax(-1) if self.options.heads == 1 else maths.vote(q, self._ties.uniform(len(q), q.shape[2]))
 
-    def decide(self, obs: Tensor, state: Tensor | None) -> tuple[Tensor, None]:
+    def decide(self, obs: Tensor, state: Tensor | None, action_mask: Tensor | None = None) -> tuple[Tensor, None]:
         """With no chance to call on, a tied vote goes to the action with the higher mean value."""
         q = self._values(obs)
-        return q[:, 0].argmax(-1) if self.config.heads == 1 else maths.vote(q, q.mean(1).softmax(-1)), None
+        return q[:, 0].argmax(-1) if self.options.heads == 1 else maths.vote(q, q.mean(1).softmax(-1)), None
 
     def _parts(self) -> dict[str, Any]:
         return {"encoder": self.encode, "online": self.online} | ({"prior": self.prior} if self.prior else {})

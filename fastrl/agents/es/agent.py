@@ -6,55 +6,56 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastrl.agents.base import Context
+from fastrl.agents.api import Agent, Context
 from fastrl.agents.es import maths
-from fastrl.agents.es.config import EsConfig
-from fastrl.agents.es.policy import Actor
+from fastrl.agents.es.options import EsOptions
+from fastrl.agents.es.policy import EsActor
 from fastrl.agents.es.rollout import Outcome, make_rollout
+from fastrl.backend.machine import free_memory, require_memory
 from fastrl.errors import RunError, UsageError
-from fastrl.machine import free_memory, require_memory
 from fastrl.nets.mlp import MlpModel
 from fastrl.nets.optim import Optimizer
 from fastrl.nets.population import Perturbation
 from fastrl.noise import fill_normal
 from fastrl.seeding import derive
 
-__all__ = ["Actor", "Agent"]
 
+class EsAgent(Agent):
+    Options = EsOptions
+    Actor = EsActor
+    supports_ranks = True
 
-class Agent:
-    overlap = False
-
-    def __init__(self, config: EsConfig, context: Context) -> None:
-        self.config, self.phases, self.precision = config, context.phases, context.float_precision("es")
-        source, device, self.ranks = context.source, context.device, context.ranks
-        own_pairs = self.ranks.share(config.population // 2 + 1, "pairs of members, counting the unperturbed policy")
-        self._own = range(2 * own_pairs.start, min(2 * own_pairs.stop, config.population + 1))
+    def __init__(self, options: EsOptions, context: Context) -> None:
+        super().__init__(options, context)
+        self.precision = context.float_precision("es")
+        source, device, self.ranks = context.source, context.backend.device, context.ranks
+        own_pairs = self.ranks.share(options.population // 2 + 1, "pairs of members, counting the unperturbed policy")
+        self._own = range(2 * own_pairs.start, min(2 * own_pairs.stop, options.population + 1))
         if (source.fixed_size or len(self._own)) < len(self._own):
             raise UsageError(
-                f"A population of {config.population} needs {len(self._own)} envs, not {source.fixed_size}."
+                f"A population of {options.population} needs {len(self._own)} envs, not {source.fixed_size}."
             )
-        self.actor = Actor(config, source.spec, device, context.seed)
+        self.actor = EsActor(options, source.spec, context.backend.with_threads(1), context.seed)
         model = self.actor.model
-        self.perturbation = Perturbation(model, config.rank)
-        self.optimizer = Optimizer("adam", model.params, model.grad, config.lr)
+        self.perturbation = Perturbation(model, options.rank)
+        self.optimizer = Optimizer("adam", model.params, model.grad, context.backend, options.lr)
 
-        copies = 6 if callable(config.net) else 1  # a user's module runs on explicit weights
+        copies = 6 if callable(options.net) else 1  # a user's module runs on explicit weights
         pair_bytes = 4 * copies * self.perturbation.size + 64 * math.prod(source.spec.shape)
-        pairs = min(len(own_pairs), config.chunk // 2 or max(1, free_memory(device) // 4 // pair_bytes))
+        pairs = min(len(own_pairs), options.chunk // 2 or max(1, free_memory(device) // 4 // pair_bytes))
         require_memory(pairs * pair_bytes, device, f"A chunk of {2 * pairs:,} members", "Lower --chunk, or set --rank.")
         self._noise = torch.empty(pairs, self.perturbation.size, device=device)
         self._held: tuple[int, int] | None = None  # the generation and the first pair of that noise
-        self._scales = maths.member_scales(config.population, config.sigma, device)
+        self._scales = maths.member_scales(options.population, options.sigma, device)
         self._key = derive(context.seed, "noise") << 32
 
         self.env = context.make_env(len(self._own))
         self.rollout = make_rollout(self.actor, self.perturbation, self.env, context, self._own)
         self.rollout.begin(0)
         # Idle torch threads spin, and would take the CPUs from envpool's threads and from the kernels'.
-        self.threads = 1 if source.has_threads or isinstance(model, MlpModel) else context.threads
-        self._noise_threads = context.threads
-        self.updates, self.cap = 0, config.episode_cap
+        self.threads = 1 if source.has_threads or isinstance(model, MlpModel) else context.backend.threads
+        self._noise_threads = context.backend.threads
+        self.updates, self.cap = 0, options.episode_cap
         self._last: Outcome | None = None
 
     def noise(self, first: int) -> Tensor:
@@ -63,7 +64,7 @@ class Agent:
         if self._held != (self.updates, first):
             self.phases.enter("noise")
             fill_normal(rows, self._key + self.updates, first * self.perturbation.size, threads=self._noise_threads)
-            if not self.config.bias:
+            if not self.options.bias:
                 self.perturbation.spare_biases(rows)
             self._held = (self.updates, first)
         return rows
@@ -95,7 +96,7 @@ class Agent:
 
     def gradient(self, utility: Tensor) -> Tensor:
         """The estimate of the gradient of utility [n], in the model's `grad`."""
-        weights, total = maths.pair_weights(utility, self.config.sigma), self.actor.model.grad.zero_()
+        weights, total = maths.pair_weights(utility, self.options.sigma), self.actor.model.grad.zero_()
         for first in range(0, len(weights), len(self._noise)):
             chunk, noise = weights[first : first + len(self._noise)], self.noise(first)
             self.phases.enter("learn")
@@ -103,23 +104,23 @@ class Agent:
         return total
 
     def learn(self, outcome: Outcome) -> None:
-        config, model = self.config, self.actor.model
+        options, model = self.options, self.actor.model
         if not outcome.returns.isfinite().all():
             member = int((~outcome.returns.isfinite()).nonzero()[0])
             raise RunError(f"Member {member} of generation {self.updates + 1} had a NaN or infinite return.")
-        fitness = outcome.returns.sub(outcome.lengths, alpha=config.step_cost)
-        cost_gradient = self.gradient(maths.utilities(fitness[:-1], config.shaping)).neg_()
-        cost_gradient.add_(model.params, alpha=config.weight_decay)
-        lr = config.lr * config.lr_decay**self.updates
-        if config.optimizer == "adam":
+        fitness = outcome.returns.sub(outcome.lengths, alpha=options.step_cost)
+        cost_gradient = self.gradient(maths.utilities(fitness[:-1], options.shaping)).neg_()
+        cost_gradient.add_(model.params, alpha=options.weight_decay)
+        lr = options.lr * options.lr_decay**self.updates
+        if options.optimizer == "adam":
             self.optimizer.lr.fill_(lr)
             self.optimizer.step()
         else:
             model.params.sub_(cost_gradient, alpha=lr)
-        if config.normalize:
+        if options.normalize:
             self.actor.normalizer.merge(outcome.lengths.sum(), outcome.sums)
-        if config.adaptive_cap:
-            self.cap = min(config.episode_cap, math.ceil(2 * outcome.lengths.double().mean()))
+        if options.adaptive_cap:
+            self.cap = min(options.episode_cap, math.ceil(2 * outcome.lengths.double().mean()))
         self.updates, self._last = self.updates + 1, outcome
 
     def update_again(self) -> None:
@@ -127,7 +128,7 @@ class Agent:
         self.learn(self._last)
 
     def workload(self, steps: int, updates: int) -> dict[str, tuple[float, str]]:
-        actor, pairs = self.actor, self.config.population // 2
+        actor, pairs = self.actor, self.options.population // 2
         x = actor.encode(torch.zeros(1, *actor.spec.shape, device=self._noise.device))
         state = actor.blank_state(1)
         playing = steps * actor.model.flops(x, *([] if state is None else [state]))
@@ -135,7 +136,7 @@ class Agent:
             "noise": (updates * pairs * self._noise[0].nbytes, "B"),
             "act": (playing, "FLOP"),
             "episodes": (playing, "FLOP"),
-            "learn": (updates * pairs * 2 * actor.model.size * max(1, self.config.rank), "FLOP"),
+            "learn": (updates * pairs * 2 * actor.model.size * max(1, self.options.rank), "FLOP"),
         }
 
     def metrics(self) -> dict[str, float]:

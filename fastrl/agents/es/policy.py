@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastrl.agents.base import ActionFrame
-from fastrl.agents.es.config import EsConfig
+from fastrl.agents.api import Actor
+from fastrl.agents.es.options import EsOptions
+from fastrl.backend import Backend
 from fastrl.envs.spec import Spec
 from fastrl.errors import UsageError
 from fastrl.nets import torsos
+from fastrl.nets.actions import ActionScale
 from fastrl.nets.inputs import Encoder, GreyFrame, Normalizer
 from fastrl.nets.mlp import Dense, Mlp, make_model
 from fastrl.nets.model import seeded
@@ -19,32 +21,35 @@ from fastrl.nets.recurrent import ConvLstm
 from fastrl.seeding import derive
 
 
-class Actor:
-    def __init__(self, config: EsConfig, spec: Spec, device: torch.device, seed: int = 0) -> None:
-        self.config, self.spec = config, spec
-        self.frame = ActionFrame(spec, config.scale_actions, device)
-        self.encode = GreyFrame(spec) if config.net == "conv-lstm" else Encoder()
+class EsActor(Actor):
+    def __init__(self, options: EsOptions, spec: Spec, backend: Backend, seed: int = 0) -> None:
+        super().__init__(options, spec, backend, seed)
+        device = backend.device
+        self.frame = ActionScale(spec, options.scale_actions, device)
+        self.encode = GreyFrame(spec) if options.net == "conv-lstm" else Encoder()
         # A frame has one mean and deviation for all its pixels; a vector has one for each feature.
-        shape = (1, 1) if config.net == "conv-lstm" else spec.shape
-        self.normalizer = Normalizer(shape, clip=10.0 if config.normalize else None).to(device)
+        shape = (1, 1) if options.net == "conv-lstm" else spec.shape
+        self.normalizer = Normalizer(shape, clip=10.0 if options.normalize else None).to(device)
         with seeded(derive(seed, "policy")):
-            self.model = make_model(self._network(), device)
+            self.model = make_model(self._network(), backend)
         self._state: Tensor | None = None
 
     def _network(self) -> nn.Module:
-        config, shape, outputs = self.config, self.spec.shape, self.spec.action_size
-        if callable(config.net):
-            return torsos.own_policy(config.net, shape, outputs)
+        options, shape, outputs = self.options, self.spec.shape, self.spec.action_size
+        if callable(options.net):
+            return torsos.own_policy(options.net, shape, outputs)
         if isinstance(self.encode, GreyFrame):
-            return ConvLstm(*self.encode.size, config.hidden[0], outputs)
-        if config.net == "linear":
-            return Mlp((math.prod(shape), outputs), config.activation, last_gain=0.0)
-        return Mlp((math.prod(shape), *config.hidden, outputs), config.activation, last_gain=0.1)
+            return ConvLstm(*self.encode.size, options.hidden[0], outputs, self.backend)
+        if options.net == "linear":
+            return Mlp((math.prod(shape), outputs), options.activation, last_gain=0.0)
+        return Mlp((math.prod(shape), *options.hidden, outputs), options.activation, last_gain=0.1)
 
-    def act(self, obs: Tensor) -> Tensor:
+    def act(self, obs: Tensor, action_mask: Tensor | None = None) -> Tensor:
         return self.respond(self.encode(obs))
 
-    def decide(self, obs: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    def decide(
+        self, obs: Tensor, state: Tensor | None, action_mask: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
         return self.transition(self.encode(obs), state, None)
 
     def respond(self, seen: Tensor, population: Population | None = None) -> Tensor:

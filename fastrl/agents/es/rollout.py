@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from fastrl import kernels
-from fastrl.agents.base import Context
+from fastrl.agents.api import Context
 from fastrl.agents.es import members
-from fastrl.agents.es.policy import Actor
+from fastrl.agents.es.policy import EsActor
 from fastrl.envs.base import BatchedEnv
 from fastrl.envs.native import NativeEnv, draw_tensors
 from fastrl.envs.tasks import Task
@@ -32,7 +32,9 @@ class Outcome(NamedTuple):
 class Rollout:
     """Steps the env, dropping each member from the batch as its episode ends."""
 
-    def __init__(self, actor: Actor, perturbation: Perturbation, env: BatchedEnv, context: Context, own: range) -> None:
+    def __init__(
+        self, actor: EsActor, perturbation: Perturbation, env: BatchedEnv, context: Context, own: range
+    ) -> None:
         """`env` has one instance for each of this rank's `own` members. `play` counts them from 0."""
         self.actor, self.perturbation, self.env, self.phases = actor, perturbation, env, context.phases
         self.context, self._by_member = context, isinstance(actor.model, MlpModel)
@@ -80,7 +82,7 @@ class Rollout:
 
     def _sums(self, count: int) -> Tensor:
         mean = self.actor.normalizer.mean
-        return mean.new_zeros(count if self.actor.config.normalize else 0, 2, *mean.shape)
+        return mean.new_zeros(count if self.actor.options.normalize else 0, 2, *mean.shape)
 
     def _tensor_step(self, population: Population) -> tuple[Callable[[Tensor], Tensor], Tensor]:
         sums = self._sums(1)
@@ -131,7 +133,7 @@ class KernelRollout(Rollout):
 
     def play(self, first: int, noise: Tensor, scales: Tensor, cap: int) -> Outcome:
         self.phases.enter("episodes")
-        task, sums, threads = self.env.task, self._sums(len(scales)), self.context.threads
+        task, sums, threads = self.env.task, self._sums(len(scales)), self.context.backend.threads
         returns, lengths = np.empty(len(scales)), np.empty(len(scales), np.int64)
         policy, population = self._policy(), (noise.numpy(), scales.numpy(), sums.flatten(2).numpy())
         episodes = (self._streams[first:], task.settings, min(cap, task.time_limit), returns, lengths)
@@ -156,7 +158,7 @@ class MaskedRollout(Rollout):
         """Chunks of one size share their buffers and their graph, so `noise` must always be the same memory."""
         if len(scales) not in self._chunks:
             episodes = _Episodes(self.actor, self.env.task, Population(self.perturbation, noise, scales))
-            self._chunks[len(scales)] = episodes, self.context.graphs(episodes.step)
+            self._chunks[len(scales)] = episodes, self.context.backend.graphs(episodes.step)
         return self._chunks[len(scales)]
 
     def play(self, first: int, noise: Tensor, scales: Tensor, cap: int) -> Outcome:
@@ -171,7 +173,7 @@ class MaskedRollout(Rollout):
 
 
 class _Episodes:
-    def __init__(self, actor: Actor, task: Task, population: Population) -> None:
+    def __init__(self, actor: EsActor, task: Task, population: Population) -> None:
         self.actor, self.task, self.population = actor, task, population
         mean, count = actor.normalizer.mean, len(population.members)
         self.outcome = Outcome(
@@ -189,7 +191,7 @@ class _Episodes:
     def step(self) -> None:
         actor, task, (returns, lengths, sums) = self.actor, self.task, self.outcome
         seen = actor.encode(draw_tensors(self.obs, task, self.state))
-        if actor.config.normalize:
+        if actor.options.normalize:
             sums.add_(actor.normalizer.sums(seen, self.alive))
         actions, memory = actor.transition(seen, self.memory, self.population)
         if self.memory is not None and memory is not None:
@@ -201,9 +203,9 @@ class _Episodes:
         self.state.copy_(torch.where(self.alive[:, None], torch.stack(state, 1), self.state))
 
 
-def make_rollout(actor: Actor, perturbation: Perturbation, env: BatchedEnv, context: Context, own: range) -> Rollout:
+def make_rollout(actor: EsActor, perturbation: Perturbation, env: BatchedEnv, context: Context, own: range) -> Rollout:
     kind: type[Rollout] = Rollout
-    if isinstance(env, NativeEnv) and not kernels.serve(env.device):
+    if isinstance(env, NativeEnv) and context.backend.static_shapes:
         kind = MaskedRollout
     elif isinstance(env, NativeEnv) and isinstance(actor.model, MlpModel):
         kind = KernelRollout

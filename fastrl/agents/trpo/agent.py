@@ -8,17 +8,14 @@ import torch
 from torch import Tensor
 
 from fastrl import kernels
-from fastrl.agents.base import Context
+from fastrl.agents.api import Agent, Context
 from fastrl.agents.trpo import maths, update
-from fastrl.agents.trpo.config import TrpoConfig
-from fastrl.agents.trpo.policy import Actor, Critic
+from fastrl.agents.trpo.options import TrpoOptions
+from fastrl.agents.trpo.policy import Critic, TrpoActor
+from fastrl.backend.distributed import Average, local_mean
+from fastrl.backend.machine import require_memory
 from fastrl.errors import RunError
-from fastrl.machine import require_memory
 from fastrl.nets.inputs import Normalizer
-from fastrl.nets.mlp import MlpModel
-from fastrl.ranks import Average, alone
-
-__all__ = ["Actor", "Agent"]
 
 
 class Rollout:
@@ -39,28 +36,36 @@ class Rollout:
         self.obs[-1] = obs
 
 
-class Agent:
-    overlap = False
+class TrpoAgent(Agent):
+    Options = TrpoOptions
+    Actor = TrpoActor
+    supports_ranks = True
 
-    def __init__(self, config: TrpoConfig, context: Context) -> None:
-        self.config, self.phases, self.precision = config, context.phases, context.float_precision("trpo")
-        spec, device, self.ranks = context.source.spec, context.device, context.ranks
+    def __init__(self, options: TrpoOptions, context: Context) -> None:
+        super().__init__(options, context)
+        self.precision = context.float_precision("trpo")
+        spec, device, self.ranks = context.source.spec, context.backend.device, context.ranks
         num_envs = context.source.fixed_size or len(self.ranks.share(context.num_envs, "envs"))
         self._all_envs = context.num_envs * (self.ranks.size if context.source.fixed_size else 1)
-        length = -(-config.batch_steps // self._all_envs)
-        each = 24 * math.prod(spec.shape) + 16 * (sum(config.hidden) + spec.action_size)
+        length = -(-options.batch_steps // self._all_envs)
+        each = 24 * math.prod(spec.shape) + 16 * (sum(options.hidden) + spec.action_size)
         require_memory(length * (num_envs * each + 5000), device, "A batch", "Lower --batch-steps or --num-envs.")
-        self.actor = Actor(config, spec, device, context.seed)
-        self.critic = Critic(config, self.actor.shape, context) if config.critic else None
-        self.env = context.make_env(num_envs, time_limit=config.episode_cap)
+        self.env = context.make_env(num_envs, time_limit=options.episode_cap)
         self.rollout = Rollout(length, self.env.reset(), spec.action_size, spec.discrete)
         # Small networks gain more from training side by side than from sharing out each product.
-        small = config.critic and isinstance(self.actor.model, MlpModel)
-        self._side_by_side = small and context.threads > 1 and self.ranks.size == 1  # exchanges must keep one order
-        self.threads, self.updates = context.threads // (1 + self._side_by_side), 0
-        self._stream, self._sample = context.stream("explore"), context.graphs(self.actor.sample)
-        self._average: Average = alone  # over the present batch
-        self._natural_step = context.graphs(self._find_step, trains=True) if self.ranks.size == 1 else self._find_step
+        small = options.critic and options.net == "mlp" and context.backend.kernels
+        self._side_by_side = (
+            small and context.backend.threads > 1 and self.ranks.size == 1
+        )  # exchanges must keep one order
+        self.threads, self.updates = context.backend.threads // (1 + self._side_by_side), 0
+        backend = context.backend.with_threads(self.threads)
+        self.actor = TrpoActor(options, spec, backend, context.seed)
+        self.critic = Critic(options, self.actor.shape, context, backend) if options.critic else None
+        self._stream, self._sample = context.stream("explore"), context.backend.graphs(self.actor.explore)
+        self._average: Average = local_mean  # over the present batch
+        self._natural_step = (
+            context.backend.graphs(self._find_step, trains=True) if self.ranks.size == 1 else self._find_step
+        )
         self._report: dict[str, Any] = {}
 
     def iterate(self) -> None:
@@ -126,32 +131,39 @@ class Agent:
 
     def improve(self, x: Tensor, action: Tensor, advantage: Tensor) -> update.Report:
         self.phases.enter("natural gradient")
-        fisher_x = x[self._stream.permutation(len(x))[: math.ceil(self.config.fisher_fraction * len(x))]]
+        fisher_x = x[self._stream.permutation(len(x))[: math.ceil(self.options.fisher_fraction * len(x))]]
         old, step = self._natural_step(x, action, advantage, fisher_x)
         self.phases.enter("line search")
-        config = self.config
-        if 0 < config.delta_hold < self.env.steps:
-            slowing = min(10, self.env.steps / config.delta_hold)
-            config, step = dataclasses.replace(config, delta=config.delta / slowing), step / math.sqrt(slowing)
-        return update.line_search(self.actor, config, x, action, advantage, old, step, self._average)
+        options = self.options
+        if 0 < options.delta_hold < self.env.steps:
+            slowing = min(10, self.env.steps / options.delta_hold)
+            options, step = dataclasses.replace(options, delta=options.delta / slowing), step / math.sqrt(slowing)
+        return update.line_search(self.actor, options, x, action, advantage, old, step, self._average)
 
     def _find_step(self, x: Tensor, action: Tensor, advantage: Tensor, fisher_x: Tensor) -> tuple[Any, Tensor]:
-        return update.natural_step(self.actor, self.config, x, action, advantage, fisher_x, self._average)
+        return update.natural_step(self.actor, self.options, x, action, advantage, fisher_x, self._average)
 
     def samples(self) -> tuple[Tensor, ...]:
         """Inputs, actions, advantages and values of the steps to learn from, flat."""
-        config, rollout, encode = self.config, self.rollout, self.actor.encode
+        options, rollout, encode = self.options, self.rollout, self.actor.encode
         x, usable = encode(rollout.obs.flatten(0, 1)), rollout.valid
         if self.critic:
             values = self.critic(x).view(-1, self.env.num_envs)
-            value, next_value, lam = values[:-1], values[1:].clone(), config.gae_lambda
+            value, next_value, lam = values[:-1], values[1:].clone(), options.gae_lambda
             if (timeout := rollout.done & ~rollout.terminated).any():
                 next_value[timeout] = self.critic(encode(rollout.final_obs[timeout]))
         else:
             value, next_value, lam = torch.zeros_like(rollout.reward), torch.zeros_like(rollout.reward), 1.0
             usable = maths.in_finished_episode(rollout.done) & (True if usable is None else usable)
         advantage = maths.advantages(
-            rollout.reward, value, next_value, rollout.terminated, rollout.done, config.gamma, lam
+            rollout.reward,
+            value,
+            next_value,
+            rollout.terminated,
+            rollout.done,
+            options.gamma,
+            lam,
+            self.context.backend,
         )
         flat = (x[: value.numel()], rollout.action.flatten(0, 1), advantage.flatten(), value.flatten())
         if usable is None:
@@ -168,14 +180,14 @@ class Agent:
 
     def workload(self, steps: int, updates: int) -> dict[str, tuple[float, str]]:
         """In forward passes: a backward counts as two, and so does a tangent pass."""
-        config, x = self.config, self.actor.encode(self.rollout.obs[0])
+        options, x = self.options, self.actor.encode(self.rollout.obs[0])
         policy, critic = self.actor.model.flops(x), self.critic.model.flops(x) if self.critic else 0
         passes = {
             "act": policy,
             "advantages": critic,
-            "natural gradient": policy * (3 + config.fisher_fraction * (5 + 4 * config.cg_iterations)),
+            "natural gradient": policy * (3 + options.fisher_fraction * (5 + 4 * options.cg_iterations)),
             "line search": policy,
-            "critic": critic * 3 * config.critic_epochs,
+            "critic": critic * 3 * options.critic_epochs,
         }
         return {phase: (steps * flops, "FLOP") for phase, flops in passes.items() if flops}
 

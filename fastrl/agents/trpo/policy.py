@@ -6,56 +6,59 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastrl.agents.base import ActionFrame, Context, Memoryless
+from fastrl.agents.api import Actor, Context
 from fastrl.agents.trpo import maths
-from fastrl.agents.trpo.config import TrpoConfig
+from fastrl.agents.trpo.options import TrpoOptions
+from fastrl.backend import Backend
+from fastrl.backend.distributed import Average, local_mean
 from fastrl.envs.spec import Spec
 from fastrl.nets import torsos
+from fastrl.nets.actions import ActionScale
 from fastrl.nets.distributions import Categorical, Gaussian
 from fastrl.nets.inputs import Normalizer, encoder_for
 from fastrl.nets.mlp import Mlp, make_model
 from fastrl.nets.model import seeded
 from fastrl.nets.optim import Optimizer
-from fastrl.ranks import Average, alone
 from fastrl.seeding import derive
 
 
-def _network(config: TrpoConfig, shape: tuple[int, ...], outputs: int, last_gain: float) -> nn.Module:
+def _network(options: TrpoOptions, shape: tuple[int, ...], outputs: int, last_gain: float) -> nn.Module:
     """A built-in network. The critic of a user's policy network is an MLP."""
-    if config.net not in torsos.BUILT_IN:
-        return Mlp((math.prod(shape), *config.hidden, outputs), config.activation, last_gain=last_gain)
-    torso = torsos.BUILT_IN[str(config.net)](shape)
-    sizes = (torsos.width(torso, shape), *config.hidden, outputs)
-    return nn.Sequential(torso, Mlp(sizes, config.activation, last_gain=last_gain))
+    if options.net not in torsos.BUILT_IN:
+        return Mlp((math.prod(shape), *options.hidden, outputs), options.activation, last_gain=last_gain)
+    torso = torsos.BUILT_IN[str(options.net)](shape)
+    sizes = (torsos.width(torso, shape), *options.hidden, outputs)
+    return nn.Sequential(torso, Mlp(sizes, options.activation, last_gain=last_gain))
 
 
-class Actor(Memoryless):
-    def __init__(self, config: TrpoConfig, spec: Spec, device: torch.device, seed: int = 0) -> None:
-        self.discrete, self.frame = spec.discrete, ActionFrame(spec, config.scale_actions, device)
+class TrpoActor(Actor):
+    def __init__(self, options: TrpoOptions, spec: Spec, backend: Backend, seed: int = 0) -> None:
+        super().__init__(options, spec, backend, seed)
+        self.discrete, self.frame = spec.discrete, ActionScale(spec, options.scale_actions, backend.device)
         self.encode, self.shape = encoder_for(
-            config.net, spec, device, Normalizer(spec.shape) if config.normalize else None
+            options.net, spec, backend, Normalizer(spec.shape) if options.normalize else None
         )
         with seeded(derive(seed, "policy")):
-            if callable(config.net):
-                module = torsos.own_policy(config.net, self.shape, spec.action_size)
+            if callable(options.net):
+                module = torsos.own_policy(options.net, self.shape, spec.action_size)
             else:
-                module = _network(config, self.shape, spec.action_size, last_gain=0.01)
+                module = _network(options, self.shape, spec.action_size, last_gain=0.01)
         # The log standard deviations end the flat vector, so the natural gradient and the step length include them.
-        self.model = make_model(module, device, extra=0 if spec.discrete else spec.action_size)
-        self.log_std = self.model.params[self.model.size :].fill_(config.log_std)
+        self.model = make_model(module, backend, extra=0 if spec.discrete else spec.action_size)
+        self.log_std = self.model.params[self.model.size :].fill_(options.log_std)
         self.family: Any = Categorical if spec.discrete else Gaussian
 
     def distribution(self, outputs: Tensor) -> Any:
         return self.family(outputs, self.log_std)
 
-    def sample(self, obs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    def explore(self, obs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """The actions to learn from, and the same as the env is given them before clipping."""
         action = self.family.pick(self.model(self.encode(obs)), noise)
         return action, self.frame(action)
 
-    def decide(self, obs: Tensor, state: Tensor | None) -> tuple[Tensor, None]:
+    def act(self, obs: Tensor, action_mask: Tensor | None = None) -> Tensor:
         outputs = self.model(self.encode(obs))
-        return outputs.argmax(-1) if self.discrete else self.frame(outputs), None
+        return outputs.argmax(-1) if self.discrete else self.frame(outputs)
 
     def state_dict(self) -> dict[str, Any]:
         return {"encoder": self.encode.state_dict(), "model": self.model.state_dict()}
@@ -68,31 +71,31 @@ class Actor(Memoryless):
 class Critic:
     """Predicts returns in units of their own spread, so that one learning rate suits rewards of any size."""
 
-    def __init__(self, config: TrpoConfig, shape: tuple[int, ...], context: Context) -> None:
-        device, self.ranks = context.device, context.ranks
+    def __init__(self, options: TrpoOptions, shape: tuple[int, ...], context: Context, backend: Backend) -> None:
+        device, self.ranks = backend.device, context.ranks
         with seeded(derive(context.seed, "critic")):
-            self.config, self.model = config, make_model(_network(config, shape, 1, last_gain=0.0), device)
-        self.optimizer = Optimizer("adam", self.model.params, self.model.grad, config.critic_lr)
+            self.options, self.model = options, make_model(_network(options, shape, 1, last_gain=0.0), backend)
+        self.optimizer = Optimizer("adam", self.model.params, self.model.grad, backend, options.critic_lr)
         self._units = torch.tensor([0.0, 1.0], device=device)  # the mean and the spread
-        self._stream, self._epoch = context.stream("shuffle"), context.graphs(self._shuffled_pass, trains=True)
+        self._stream, self._epoch = context.stream("shuffle"), context.backend.graphs(self._shuffled_pass, trains=True)
 
     def __call__(self, x: Tensor) -> Tensor:
         return torch.addcmul(self._units[0], self.model(x)[:, 0], self._units[1])
 
-    def fit(self, x: Tensor, returns: Tensor, predicted: Tensor, average: Average = alone) -> None:
+    def fit(self, x: Tensor, returns: Tensor, predicted: Tensor, average: Average = local_mean) -> None:
         self._change_units(*maths.var_mean(returns, average), average((returns - predicted).mean()))
         targets = ((returns - self._units[0]) / self._units[1])[:, None]
-        for _ in range(self.config.critic_epochs):
+        for _ in range(self.options.critic_epochs):
             (self._epoch if self.ranks.size == 1 else self._joint_pass)(x, targets)
 
     def _shuffled_pass(self, x: Tensor, targets: Tensor) -> None:
         order = self._stream.permutation(len(x))
-        self.model.regress(x[order], targets[order], self.config.critic_batch, self.optimizer)
+        self.model.regress(x[order], targets[order], self.options.critic_batch, self.optimizer)
 
     def _joint_pass(self, x: Tensor, targets: Tensor) -> None:
         """Each rank supplies its share of every batch."""
         samples = self.ranks.total(len(x))
-        batches = -(-samples // self.config.critic_batch)
+        batches = -(-samples // self.options.critic_batch)
         for rows in self._stream.permutation(len(x)).tensor_split(batches):
             self.model.grad.zero_()
             if len(rows):

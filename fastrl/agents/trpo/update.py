@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from fastrl.agents.trpo import maths
-from fastrl.agents.trpo.config import TrpoConfig
-from fastrl.agents.trpo.policy import Actor
-from fastrl.ranks import Average, alone
+from fastrl.agents.trpo.options import TrpoOptions
+from fastrl.agents.trpo.policy import TrpoActor
+from fastrl.backend.distributed import Average, local_mean
 
 
 class Report(NamedTuple):
@@ -24,13 +24,15 @@ class Report(NamedTuple):
     entropy: float
 
 
-def _pull_back(actor: Actor, by_output: Tensor, by_extra: Tensor) -> Tensor:
+def _pull_back(actor: TrpoActor, by_output: Tensor, by_extra: Tensor) -> Tensor:
     actor.model.backward(by_output)
     actor.model.grad[actor.model.size :] = by_extra
     return actor.model.grad
 
 
-def fisher_product(actor: Actor, x: Tensor, damping: float, average: Average = alone) -> Callable[[Tensor], Tensor]:
+def fisher_product(
+    actor: TrpoActor, x: Tensor, damping: float, average: Average = local_mean
+) -> Callable[[Tensor], Tensor]:
     """v -> (F + damping) v for the states `x`, as J' M J v from the activations of one forward pass."""
     model = actor.model
     distribution = actor.distribution(model.forward(x))
@@ -42,46 +44,46 @@ def fisher_product(actor: Actor, x: Tensor, damping: float, average: Average = a
 
 
 def natural_step(
-    actor: Actor,
-    config: TrpoConfig,
+    actor: TrpoActor,
+    options: TrpoOptions,
     x: Tensor,
     action: Tensor,
     advantage: Tensor,
     fisher_x: Tensor,
-    average: Average = alone,
+    average: Average = local_mean,
 ) -> tuple[Any, Tensor]:
     """The present distribution, and the step whose KL the Fisher matrix puts at delta. It is 0 if there is none."""
     old = actor.distribution(actor.model.forward(x))
     gradient = average(_pull_back(actor, *old.score(action, advantage / len(x)))).clone()
-    product = fisher_product(actor, fisher_x, config.cg_damping, average)
-    direction = maths.conjugate_gradient(product, gradient, config.cg_iterations, config.cg_tolerance)
-    step = direction * (2 * config.delta / (direction @ product(direction))).sqrt()
+    product = fisher_product(actor, fisher_x, options.cg_damping, average)
+    direction = maths.conjugate_gradient(product, gradient, options.cg_iterations, options.cg_tolerance, actor.backend)
+    step = direction * (2 * options.delta / (direction @ product(direction))).sqrt()
     actor.model.forget()
     return old, torch.where(step.isfinite().all(), step, 0)
 
 
 def line_search(
-    actor: Actor,
-    config: TrpoConfig,
+    actor: TrpoActor,
+    options: TrpoOptions,
     x: Tensor,
     action: Tensor,
     advantage: Tensor,
     old: Any,
     step: Tensor,
-    average: Average = alone,
+    average: Average = local_mean,
 ) -> Report:
     """Takes the longest tried step that keeps within delta and raises the surrogate, or leaves the policy as it was."""
     params, old_log_prob, entropy = actor.model.params, old.log_prob(action), float(average(old.entropy()))
     start = params.clone()
-    tries = config.line_search_tries if step.any() else 0
+    tries = options.line_search_tries if step.any() else 0
     for attempt in range(tries):
-        torch.add(start, step, alpha=config.line_search_shrink**-attempt, out=params)
+        torch.add(start, step, alpha=options.line_search_shrink**-attempt, out=params)
         new = actor.distribution(actor.model(x))
         gain = (torch.expm1(new.log_prob(action) - old_log_prob) * advantage).mean()  # the surrogate less its old value
         tried = params.clone()
         params.copy_(start)  # were a rank to die now, these are the weights that would be saved
         kl, gain = average(torch.stack([old.kl(new).mean(), gain])).tolist()
-        if kl <= config.delta and gain > 0:
+        if kl <= options.delta and gain > 0:
             params.copy_(tried)
             return Report(kl, gain, attempt + 1, entropy)
     return Report(0.0, 0.0, tries, entropy)

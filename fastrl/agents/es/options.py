@@ -4,15 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
+from fastrl.config.options import option
 from fastrl.errors import UsageError
-from fastrl.options import option
 
 if TYPE_CHECKING:
     from fastrl.envs.spec import Spec
 
 
 @dataclass(frozen=True)
-class EsConfig:
+class EsOptions:
     net: Literal["linear", "mlp", "conv-lstm"] | Callable[..., Any] = option("mlp", "The policy.")
     hidden: tuple[int, ...] = option((32,), "Widths of the MLP, or the one size of the LSTM.", low=1)
     activation: Literal["relu", "tanh", "selu"] = option("tanh", "The MLP's activation.")
@@ -44,6 +44,10 @@ class EsConfig:
         if self.net == "conv-lstm" and len(self.hidden) != 1:
             raise UsageError(f"For conv-lstm, hidden is the one size of the LSTM, not {self.hidden}.")
 
+    @staticmethod
+    def defaults(spec: "Spec", given: dict[str, Any]) -> dict[str, Any]:
+        return _defaults(spec, given.get("preset") == "classic", given)
+
 
 # fmt: off
 _CLASSIC = {
@@ -58,7 +62,7 @@ _PIXELS = {"population": 40, "sigma": 0.05, "lr": 0.01, "default_steps": 5_000_0
 # fmt: on
 
 
-def defaults(spec: "Spec", classic: bool, given: dict[str, Any]) -> dict[str, Any]:
+def _defaults(spec: "Spec", classic: bool, given: dict[str, Any]) -> dict[str, Any]:
     settings: dict[str, Any] = dict(_CONTROL)
     if spec.kind in ("image", "atari"):
         settings |= _PIXELS | {"net": "conv-lstm"}

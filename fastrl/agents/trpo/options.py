@@ -5,14 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
-from fastrl.options import option
+from fastrl.config.options import option
 
 if TYPE_CHECKING:
     from fastrl.envs.spec import Spec
 
 
 @dataclass(frozen=True)
-class TrpoConfig:
+class TrpoOptions:
     net: Literal["mlp", "fruit", "nature"] | Callable[..., Any] = option("mlp", "The policy's network.")
     hidden: tuple[int, ...] = option((64, 64), "Widths of the policy's and the critic's dense layers.", low=1)
     activation: Literal["relu", "tanh", "selu"] = option("tanh", "Their activation.")
@@ -38,6 +38,10 @@ class TrpoConfig:
     line_search_tries: int = option(10, "Step lengths to try.", low=1)
     line_search_shrink: float = option(1.25, "Each try divides the step by this.", above=1)
 
+    @staticmethod
+    def defaults(spec: "Spec", given: dict[str, Any]) -> dict[str, Any]:
+        return _defaults(spec, given.get("preset") == "classic", given)
+
 
 # fmt: off
 _CLASSIC = {
@@ -51,7 +55,7 @@ _PIXELS = _LOCOMOTION | {"delta_hold": 0, "hidden": (128,), "normalize": False, 
 # fmt: on
 
 
-def defaults(spec: "Spec", classic: bool, given: dict[str, Any]) -> dict[str, Any]:
+def _defaults(spec: "Spec", classic: bool, given: dict[str, Any]) -> dict[str, Any]:
     settings: dict[str, Any] = _LOCOMOTION if not spec.discrete and spec.shape[0] >= 8 else _CONTROL
     if spec.kind == "grid":
         settings = settings | {"normalize": False, "eval_episodes": 200}

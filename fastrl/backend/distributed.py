@@ -17,7 +17,7 @@ from fastrl.errors import RunError, UsageError
 Average = Callable[[Tensor], Tensor]  # from a mean over one rank's samples to the mean over everyone's
 
 
-def alone(mean: Tensor) -> Tensor:
+def local_mean(mean: Tensor) -> Tensor:
     """The `Average` of a single process."""
     return mean
 
@@ -64,7 +64,7 @@ class Ranks:
     def averaging(self, samples: int) -> Average:
         """Weighs each rank by the number of its samples."""
         if self.size == 1:
-            return alone
+            return local_mean
         weight = samples / self.total(samples)
         return lambda mean: self.sum(mean * weight)
 

@@ -4,15 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
+from fastrl.config.options import option
 from fastrl.errors import UsageError
-from fastrl.options import option
 
 if TYPE_CHECKING:
     from fastrl.envs.spec import Spec
 
 
 @dataclass(frozen=True)
-class QConfig:
+class QOptions:
     net: Literal["mlp", "fruit", "nature", "compact"] | Callable[..., Any] = option("mlp", "The network.")
     hidden: tuple[int, ...] = option((64, 64), "Widths of the MLP, or of each head after a convolutional torso.", low=1)
     dueling: bool = option(True, "Learn a value and advantages apart.")
@@ -31,7 +31,7 @@ class QConfig:
     target_every: int = option(500, "Steps between copies to the target network.", low=1)
 
     optimizer: Literal["adam", "rmsprop"] = option("adam", "The optimizer.")
-    lr: float = option(1e-3, "Learning rate.", low=0)
+    lr: float = option(1e-3, "Learning rate.", low=0, resumable=True)
     lr_halving: int = option(0, "Steps after which the rate is a half, then a third, and so on; 0 keeps it.", low=0)
     optimizer_eps: float = option(1e-8, "Added to the optimizer's denominator.", above=0)
     clip_norm: float = option(10.0, "Largest global gradient norm; 0 for no limit.", low=0)
@@ -61,6 +61,17 @@ class QConfig:
         for name in ("separate", "normalize"):
             if getattr(self, name) and self.net != "mlp" and not (name == "normalize" and callable(self.net)):
                 raise UsageError(f"{name} applies to the mlp network only.")
+
+    @staticmethod
+    def defaults(spec: "Spec", given: dict[str, Any]) -> dict[str, Any]:
+        return dqn_defaults(spec, given.get("preset") == "classic", given)
+
+
+@dataclass(frozen=True)
+class BootstrapOptions(QOptions):
+    @staticmethod
+    def defaults(spec: "Spec", given: dict[str, Any]) -> dict[str, Any]:
+        return bootdqn_defaults(spec, given.get("preset") == "classic", given)
 
 
 # fmt: off

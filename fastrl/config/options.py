@@ -13,9 +13,24 @@ from fastrl.errors import UsageError, suggest
 T = TypeVar("T")
 
 
-def option(default: T, help: str, *, low: float = -math.inf, high: float = math.inf, above: float = -math.inf) -> T:
-    """A field whose numbers lie in `[low, high]` and exceed `above`."""
-    limits = {"help": help, "low": low, "high": high, "above": above}
+def option(
+    default: T,
+    help: str,
+    *,
+    low: float = -math.inf,
+    high: float = math.inf,
+    above: float = -math.inf,
+    resumable: bool = False,
+) -> T:
+    """Returns a dataclass field that becomes a flag and a keyword of `train`.
+
+    Args:
+        default: The value when neither the user nor the class's `defaults` gives one.
+        help: The line that `--help` shows.
+        low, high, above: A number must lie in `[low, high]` and exceed `above`.
+        resumable: Whether `resume` may change it.
+    """
+    limits = {"help": help, "low": low, "high": high, "above": above, "resumable": resumable}
     if isinstance(default, dict):
         return dataclasses.field(default_factory=dict, metadata=limits)  # type: ignore[return-value]
     return dataclasses.field(default=default, metadata=limits)
