@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -98,7 +99,7 @@ def training(name: str, options: dict[str, Any], whole_loop: bool, scale: Scale)
 
         def iteration() -> int:
             before = agent.env.steps
-            agent.iterate()
+            agent.advance(math.inf)
             return agent.env.steps - before
 
         def update() -> int:

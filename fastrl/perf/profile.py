@@ -3,6 +3,7 @@
 import contextlib
 import math
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,8 @@ _TRACE_SECONDS = 0.25  # a trace grows by tens of megabytes a second
 class Timer(Phases):
     """Adds up the time in each phase. A GPU is drained at each change, so its work is charged to the right one."""
 
+    timed = True
+
     def __init__(self) -> None:
         self.device, self.traced = torch.device("cpu"), False
         self._span: contextlib.ExitStack = contextlib.ExitStack()
@@ -41,6 +44,14 @@ class Timer(Phases):
         self.seconds[self._name] = self.seconds.get(self._name, 0.0) + now - self._since
         self._name, self._since = name, now
 
+    def split(self, ticks: Mapping[str, float]) -> None:
+        if total := sum(ticks.values()):
+            now = time.perf_counter()
+            for name, count in ticks.items():
+                if count:
+                    self.seconds[name] = self.seconds.get(name, 0.0) + (now - self._since) * float(count / total)
+            self._since = now
+
     def _mark(self, name: str) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
@@ -55,7 +66,7 @@ def _train(agent: Agent, timer: Timer, seconds: float, steps: float) -> float:
     timer.restart()
     start, last = time.perf_counter(), agent.env.steps + steps
     while True:
-        agent.iterate()
+        agent.advance(last)
         timer.enter("loop")
         if (elapsed := time.perf_counter() - start) >= seconds or agent.env.steps >= last:
             return elapsed

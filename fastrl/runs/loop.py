@@ -1,6 +1,7 @@
 """The one training loop. Budgets, evaluation, reports and checkpoints live here, for every agent."""
 
 import contextlib
+import copy
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 from fastrl.agents.api import Agent, Context
 from fastrl.backend import machine
 from fastrl.config import options
-from fastrl.errors import RunError, UsageError
+from fastrl.errors import Diverged, RunError, UsageError
 from fastrl.runs import archive, policy
 from fastrl.runs.board import Board
 from fastrl.runs.clock import Clock
@@ -74,11 +75,16 @@ class Loop:
 
     def run(self, progress: Progress, callback: Callback | None = None) -> None:
         """Trains until a budget, the target, the callback or a signal stops it, then saves."""
+        self.context.budget.steps = self.config.steps or math.inf
+        self.context.budget.expired = lambda: self.clock.seconds("train") >= (self.config.seconds or math.inf)
         self.folder.keep_metrics(self._rows)
         self.board.open(self.folder.path / EVENTS, self.agent.env.steps)
         with self.clock.counting("train"):
             try:
                 self._train(progress, callback)
+            except Diverged:
+                self.stopped = "error"
+                raise
             except Exception:  # the weights are still the last good ones
                 self.stopped = "error"
                 with contextlib.suppress(RunError):
@@ -96,7 +102,10 @@ class Loop:
                 self._evaluate()
             self.stopped = self.stopped or ("target" if self._reached_target() else self._spent())
         while self._going_on():
-            self.agent.iterate()
+            if self.context.ranks.size > 1:  # the ranks agree on whether to go on before each iteration
+                self.agent.iterate()
+            else:
+                self.agent.advance(min(next_eval, next_report, next_save, config.steps or math.inf))
             self.context.phases.enter("loop")
             steps, seconds = env.steps, self.clock.seconds("train")
             self.stopped = self.stopped or self._spent()
@@ -130,7 +139,7 @@ class Loop:
             return
         self._eval_return, self._evaluated_at = float(returns.mean()), self.agent.env.steps
         if not self._eval_return <= self._best_return:
-            self._best_return, self._unsaved_best = self._eval_return, actor.state_dict()
+            self._best_return, self._unsaved_best = self._eval_return, copy.deepcopy(actor.state_dict())
         if self._reached_target():
             self.stopped = "target"
 
@@ -174,6 +183,7 @@ class Loop:
     def save(self) -> None:
         """The checkpoint goes last, so the files that it counts on are never older than it is."""
         path = self.folder.path
+        self.agent.check()
         policy.save(path / POLICY, self.settings, self.agent.actor.state_dict())
         if self._unsaved_best:
             policy.save(path / BEST, self.settings, self._unsaved_best)

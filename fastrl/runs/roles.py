@@ -1,6 +1,7 @@
 """What a process does in a run. A lone process leads; under torchrun, rank 0 leads and the others follow."""
 
 import contextlib
+import math
 from pathlib import Path
 from typing import Any
 
@@ -79,7 +80,8 @@ def _checkpoint(path: Path) -> dict[str, Any] | None:
 
 def follow(settings: Settings, ranks: Ranks) -> Ending:
     """Iterates for as long as the leader does, and touches no file."""
-    with build(settings, ranks=ranks) as (_, agent):
+    with build(settings, ranks=ranks) as (context, agent):
+        context.budget.steps = settings.run.steps or math.inf
         (leaders, state), own = ranks.from_leader(None), settings.table()
         for name in sorted((leaders.keys() | own.keys()).difference(_EACH_RANKS_OWN)):
             if leaders.get(name) != own.get(name):
