@@ -11,7 +11,7 @@ from torch import Tensor
 from fastrl.errors import UsageError
 from fastrl.runs.files import replacing
 
-FORMAT = 1
+FORMAT = 2
 
 
 def save(path: Path, kind: str, state: dict[str, Any]) -> None:

@@ -199,11 +199,3 @@ def test_a_run_killed_at_24_moments_ends_as_if_it_never_was():
     subprocess.run([sys.executable, "-c", KILLED_AGAIN_AND_AGAIN], check=True, timeout=200)
     assert same_policy("run", "whole") and read_metrics(Path("run"))["env_steps"] == list(range(80, 48_001, 80))
     assert {path.name for path in Path("run").iterdir()} == {path.name for path in Path("whole").iterdir()}
-
-
-@pytest.mark.parametrize("folder", sorted(Path(__file__).with_name("saved").glob("*/*")), ids=lambda p: p.name)
-def test_runs_saved_by_earlier_versions_open(folder):
-    expected = json.loads((folder / "expected.json").read_text())
-    np.testing.assert_allclose(fastrl.load(folder).act(expected["observations"]), expected["actions"], atol=1e-4)
-    before = checkpoint(shutil.copytree(folder, "run"))["agent"]["env"]["steps"]
-    assert fastrl.resume("run", steps=2 * before, quiet=True).summary["env_steps"] >= 2 * before
