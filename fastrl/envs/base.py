@@ -27,10 +27,26 @@ class Step(NamedTuple):
     final_action_mask: Tensor | None = None  # the same at `final_obs`, where done
 
 
+class _RowStep(NamedTuple):
+    obs: Tensor
+    reward: Tensor
+    done: Tensor
+    info: Tensor | None = None  # [rows, keys] float64, where done: the values that `info=` names, or NaN
+
+
+class RowStep(_RowStep):
+    """One transition of some of the envs."""
+
+    def __iter__(self) -> Any:
+        return iter((self.obs, self.reward, self.done))
+
+
 class BatchedEnv(ABC):
     """N envs that step together and start their next episode by themselves."""
 
     rows_are_independent = True
+    info_keys: tuple[str, ...] = ()
+    kernel: Any = None
     action_mask: Tensor | None = None  # in a run with masks, the legal actions at the observations last returned
 
     def __init__(self, spec: Spec, num_envs: int, backend: Backend, log_backend: Backend) -> None:
@@ -55,7 +71,7 @@ class BatchedEnv(ABC):
         self.send(actions)
         return self.recv()
 
-    def step_rows(self, actions: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def step_rows(self, actions: Tensor, rows: Tensor) -> RowStep:
         """Observations, rewards and `done` after a step of the envs `rows`, for playing one episode in each.
 
         An env that is done needs a `reset` before its next use. So do those left out, unless `rows_are_independent`.
@@ -63,7 +79,7 @@ class BatchedEnv(ABC):
         steps = self.steps + len(rows)
         step = self.step(actions.new_zeros(self.num_envs, *actions.shape[1:]).index_copy_(0, rows, actions))
         self.steps = steps
-        return step.obs[rows], step.reward[rows], step.done[rows]
+        return RowStep(step.obs[rows], step.reward[rows], step.done[rows])
 
     @abstractmethod
     def picture(self) -> np.ndarray:

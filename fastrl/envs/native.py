@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fastrl import kernels
 from fastrl.backend import Backend
-from fastrl.envs.base import BatchedEnv, Step
+from fastrl.envs.base import BatchedEnv, RowStep, Step
 from fastrl.envs.spec import Spec
 from fastrl.envs.tasks import Rules, Settings, State, Task
 from fastrl.kernels.portable import mix, portable, random_bits
@@ -82,7 +82,7 @@ class NativeEnv(BatchedEnv):
         self.steps += self.num_envs
         return self._step
 
-    def step_rows(self, actions: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def step_rows(self, actions: Tensor, rows: Tensor) -> RowStep:
         if len(rows) == self.num_envs:
             return super().step_rows(actions, rows)
         tables = [(table, table.clone()) for table in (self.state, self.elapsed, self.streams)]

@@ -7,6 +7,7 @@ from PIL import Image, ImageDraw
 
 _SIDE = 320
 _NIGHT, _SEA, _PALE, _RED, _GOLD = "#1b2230", "#123a5c", "#e6e9ef", "#f0604d", "#f2c14e"
+RED, GOLD = _RED, _GOLD
 
 
 def _canvas(colour: str, width: int = _SIDE, height: int = _SIDE) -> tuple[Image.Image, ImageDraw.ImageDraw]:

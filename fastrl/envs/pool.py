@@ -21,7 +21,7 @@ import numpy as np
 from torch import Tensor
 
 from fastrl.backend import Backend
-from fastrl.envs.base import Step
+from fastrl.envs.base import RowStep, Step
 from fastrl.envs.host import HostEnv
 from fastrl.envs.spec import Spec
 from fastrl.errors import UsageError
@@ -184,14 +184,14 @@ class PoolEnv(HostEnv):
                 self._lives[rows] = info["lives"]
         return self._finish(obs, reward, terminated, done, final_obs)
 
-    def step_rows(self, actions: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def step_rows(self, actions: Tensor, rows: Tensor) -> RowStep:
         ids = rows.cpu().numpy()
         if not len(ids) or ids.astype(np.uint64).max() >= self.num_envs:
             raise ValueError(f"rows must name envs from 0 to {self.num_envs - 1}, not {ids}")
         raw, reward, terminated, truncated, _ = self.pool.step(self._decode(actions, len(ids)), ids)
         obs, reward = self._observe(raw, ids), self._finite("reward", reward, ids)
         self.steps += len(ids)
-        return self._next_obs(obs, rows), self._tensor(reward), self._tensor(terminated | truncated)
+        return RowStep(self._next_obs(obs, rows), self._tensor(reward), self._tensor(terminated | truncated))
 
     def picture(self) -> np.ndarray:
         return self.pool.render()[0]

@@ -19,6 +19,7 @@ from fastrl.backend.machine import require_memory
 from fastrl.envs import pool
 from fastrl.envs.base import BatchedEnv
 from fastrl.envs.native import NativeEnv
+from fastrl.envs.options import EnvOptions
 from fastrl.envs.spec import Spec
 from fastrl.envs.tasks import TASKS, make_task
 from fastrl.envs.vector import GymnasiumEnv
@@ -35,6 +36,12 @@ class EnvSource:
     factory: Callable[..., Any] | None = None  # for the Gymnasium backend
     fixed_size: int | None = None  # the size of a user's own vector env
     note: str = ""  # for the user, on how the backend was chosen
+    single_instance: bool = False
+    reference: str | None = None
+    fps: float = 25.0
+
+    def close(self) -> None:
+        """Releases an instance that was built to learn its spaces and never used."""
 
     @property
     def on_host(self) -> bool:
@@ -91,7 +98,13 @@ class EnvSource:
         return GymnasiumEnv(self.spec, envs, seed, backend)
 
 
-def find(env: str | Callable[..., Any], backend: str = "auto", kwargs: dict[str, Any] | None = None) -> EnvSource:
+def find(
+    env: str | Callable[..., Any],
+    backend: str = "auto",
+    kwargs: dict[str, Any] | None = None,
+    options: EnvOptions | None = None,
+    num_envs: int | None = None,
+) -> EnvSource:
     """`auto` takes the first that knows the id of: built-in, envpool, Gymnasium."""
     kwargs = kwargs or {}
     if callable(env):

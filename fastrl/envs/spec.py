@@ -5,42 +5,89 @@ Agents see float32 arrays, or uint8 images with channels first. They give indice
 
 import dataclasses
 import math
+from collections.abc import Mapping
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 from gymnasium import spaces
 
+from fastrl.envs import observations as layouts
+from fastrl.envs.options import EnvOptions
 from fastrl.errors import UsageError
 
-Kind = Literal["vector", "grid", "image", "atari"]
+__all__ = ["Spec"]
+
+Kind = Literal["vector", "grid", "image", "atari", "mixed"]
+MASK_KEY = "action_mask"
 
 
 @dataclasses.dataclass(frozen=True)
 class Spec:
+    """An env's observations and actions as agents see them. Its fields are plain data, so that it can be saved."""
+
     name: str
-    observations: dict[str, Any]  # a space as plain data, so that it can be saved
+    observations: dict[str, Any]
     actions: dict[str, Any]
     stack: int = 1  # an observation is this many frames, oldest first
+    masked: bool = False  # whether the run uses action masks
 
     @classmethod
-    def of(cls, name: str, observation_space: Any, action_space: Any, stack: int = 1) -> "Spec":
-        return cls(name, _describe_observations(name, observation_space), _describe_actions(name, action_space), stack)
+    def of(
+        cls, name: str, observation_space: Any, action_space: Any, stack: int = 1, options: EnvOptions | None = None
+    ) -> "Spec":
+        """Returns the spec of an env with these Gymnasium spaces, read as `options` say."""
+        options, actions = options or EnvOptions(), _describe_actions(name, action_space)
+        if options.action_mask and "low" in actions:
+            raise UsageError(f"action_mask needs discrete actions, and those of {name} are continuous.")
+        if options.action_mask and isinstance(observation_space, spaces.Dict) and len(observation_space) > 1:
+            parts = [(key, part) for key, part in observation_space.items() if key != MASK_KEY]
+            observation_space = spaces.Dict(parts)
+        layout = layouts.describe(name, observation_space, options.channel_axis)
+        has_images = layout["type"] == "parts" and any(map(layouts.is_image, layouts.leaves(layout)))
+        if has_images and options.dict_images == "encode":
+            layout["mixed"] = True
+        return cls(name, layout, actions, stack, options.action_mask)
 
     @property
     def pixels(self) -> bool:
+        """Whether an observation is one uint8 image."""
         return self.observations.get("pixels", False)
 
     @property
+    def dtype(self) -> Literal["uint8", "float32"]:
+        """The type of the observations that agents get."""
+        return "uint8" if self.pixels or "mixed" in self.observations else "float32"
+
+    @cached_property
     def shape(self) -> tuple[int, ...]:
-        """The shape of one observation as agents see it."""
-        if self.observations["type"] != "box":
-            return (_width(self.observations),)
-        shape = tuple(self.observations["shape"])
-        return (shape[2], *shape[:2]) if self.observations["channels_last"] else shape or (1,)
+        """The shape of one observation as agents see it.
+
+        A mixed one is a row of bytes: `vector_size` float32 values, then the images, padded to a multiple of 4.
+        """
+        if self.observations["type"] == "box":
+            return layouts.box_shape(self.observations)
+        if not self.image_shapes:
+            return (self.vector_size,)
+        return (4 * (self.vector_size + math.ceil(sum(map(math.prod, self.image_shapes)) / 4)),)
+
+    @cached_property
+    def vector_size(self) -> int:
+        """How many numbers an observation has, besides the images of a mixed one."""
+        total = sum(map(layouts.width, layouts.leaves(self.observations)))
+        return total - sum(map(math.prod, self.image_shapes))
+
+    @cached_property
+    def image_shapes(self) -> tuple[tuple[int, ...], ...]:
+        """The shape, with channels first, of each image of a mixed observation."""
+        leaves = layouts.leaves(self.observations) if "mixed" in self.observations else []
+        return tuple(layouts.box_shape(leaf) for leaf in leaves if layouts.is_image(leaf))
 
     @property
     def kind(self) -> Kind:
         """The family of envs whose tuned defaults apply."""
+        if self.image_shapes:
+            return "mixed"
         if self.pixels:
             return "atari" if self.shape[1:] == (84, 84) and self.stack > 1 else "image"
         if len(self.shape) != 3 or min(self.shape[1:]) < 3:
@@ -49,88 +96,156 @@ class Spec:
 
     @property
     def discrete(self) -> bool:
+        """Whether the action space is Discrete."""
         return "count" in self.actions
 
     @property
+    def multi_discrete(self) -> bool:
+        """Whether the action space is MultiDiscrete or MultiBinary."""
+        return "counts" in self.actions
+
+    @cached_property
+    def action_groups(self) -> tuple[int, ...]:
+        """The number of choices in each part of an action. It is empty for continuous actions."""
+        return (self.actions["count"],) if self.discrete else tuple(self.actions.get("counts", ()))
+
+    @cached_property
     def action_size(self) -> int:
-        """The number of discrete actions, or of continuous dimensions."""
-        return self.actions["count"] if self.discrete else len(self.actions["low"])
+        """The number of discrete choices, over all parts, or of continuous dimensions."""
+        return sum(self.action_groups) or len(self.actions["low"])
+
+    @property
+    def action_width(self) -> int:
+        """How many numbers one action has."""
+        return len(self.action_groups) or self.action_size
+
+    def difference(self, other: "Spec") -> str:
+        """Returns a phrase that says how the spaces of `other` differ from these, or "" if they do not."""
+        for what in ("observations", "actions"):
+            if found := _difference(getattr(self, what), getattr(other, what)):
+                return f"its {what} have {found}"
+        return "" if self.stack == other.stack else f"it stacks {other.stack} frames, not {self.stack}"
+
+    def batch(self, observations: Any) -> tuple[Any, bool]:
+        """Takes one raw observation, a list of them or a raw batch. Returns a raw batch, and whether it was one."""
+        layout = self.observations
+        if layout["type"] == "parts" and isinstance(observations, list):
+            return layouts.stack(layout, observations), False
+        leaf, value = next(layouts.leaf_values(layout, observations))
+        array, shape = layouts.to_numpy(value), tuple(leaf.get("shape", ()))
+        if array.shape == shape:
+            return layouts.stack(layout, [observations]), True
+        return layouts.stack(layout, []) if array.shape == (0,) else observations, False
 
     def encode(self, raw: Any) -> np.ndarray:
-        """A raw batch of observations as agents see it."""
-        if self.observations["type"] != "box":
-            return _flatten(self.observations, raw)
-        batch = _box(self.observations, raw, np.uint8 if self.pixels else np.float32)
-        if self.observations["divisor"] != 1:
-            batch = batch / np.float32(self.observations["divisor"])
-        if self.observations["channels_last"]:
-            batch = batch.transpose(0, 3, 1, 2)
-        return np.ascontiguousarray(batch if batch.ndim > 1 else batch[:, None])
+        """Returns a raw batch of observations as agents see it. The result may share memory with `raw`."""
+        if self.observations["type"] == "box":
+            return layouts.encode_box(self.observations, raw)
+        vectors, images = [], []
+        for leaf, value in layouts.leaf_values(self.observations, raw):
+            if self.image_shapes and layouts.is_image(leaf):
+                image = layouts.encode_box(leaf, value)
+                images.append(image.reshape(len(image), layouts.width(leaf)))
+            else:
+                vectors.append(layouts.encode_flat(leaf, value))
+        if len(sizes := {len(part) for part in vectors + images}) > 1:
+            raise UsageError(f"The parts of a batch of observations must have one length, not {sorted(sizes)}.")
+        if not images:
+            return np.concatenate(vectors, axis=1)
+        packed = np.zeros((sizes.pop(), *self.shape), np.uint8)
+        parts = [np.ascontiguousarray(vector).view(np.uint8) for vector in vectors] + images
+        np.concatenate(parts, axis=1, out=packed[:, : sum(part.shape[1] for part in parts)])
+        return packed
+
+    def floats(self, encoded: np.ndarray) -> np.ndarray:
+        """Returns the part of an encoded batch that can hold a NaN."""
+        return encoded.view(np.float32)[:, : self.vector_size] if self.image_shapes else encoded
+
+    def mask_in(self, raw: Any) -> Any:
+        """Returns the action masks that a raw batch of Dict observations holds, or None."""
+        return raw.get(MASK_KEY) if isinstance(raw, Mapping) else None
+
+    def encode_mask(self, masks: Any, rows: int, check: bool = True) -> np.ndarray:
+        """Returns raw masks as a new bool array [rows, action_size]. With `check`, each must allow some action.
+
+        The mask of a MultiDiscrete action is flat, or is a sequence with a mask for each part.
+        """
+        try:
+            flat = _flat_numbers(masks)
+        except (TypeError, ValueError):
+            raise UsageError(f"An action mask holds True and False, or 1 and 0, not {str(masks)[:80]}.") from None
+        turned = getattr(masks, "ndim", 1) > 1 and rows > 1 and len(masks) != rows
+        if flat.size != rows * self.action_size or turned:
+            given = tuple(getattr(masks, "shape", flat.shape))
+            raise UsageError(f"{self.name} needs action masks of shape {(rows, self.action_size)}, not {given}.")
+        mask = flat.astype(bool).reshape(rows, self.action_size)
+        if flat.dtype != bool and (mask.ravel() != flat).any():
+            raise UsageError(f"An action mask holds True and False, or 1 and 0, not {np.unique(flat)[:8]}.")
+        if check and (stuck := self.no_legal_action(mask)).any():
+            raise UsageError(f"Row {stuck.argmax()} of the action mask allows no action.")
+        return mask
+
+    def no_legal_action(self, mask: np.ndarray) -> np.ndarray:
+        """Takes masks [N, action_size]. Returns [N], True where some part of the action has no legal choice."""
+        if self.discrete:
+            return ~mask.any(axis=1)
+        return ~np.logical_or.reduceat(mask, np.cumsum([0, *self.action_groups[:-1]]), axis=1).all(axis=1)
 
     def decode(self, actions: np.ndarray, rows: int) -> np.ndarray:
-        """An agent's actions as the env takes them. Bad ones stop here, because envpool crashes or hangs on them."""
-        shape = (rows,) if self.discrete else (rows, self.action_size)
+        """Returns an agent's actions as the env takes them. Bad ones stop here, because envpool crashes on them."""
+        shape = (rows,) if self.discrete else (rows, self.action_width)
         if actions.shape != shape:
             raise ValueError(f"{self.name} takes actions of shape {shape}, not {actions.shape}")
         if self.discrete:
             if actions.dtype.kind not in "iu" or actions.astype(np.uint64).max(initial=0) >= self.action_size:
                 raise ValueError(f"{self.name} takes whole actions from 0 to {self.action_size - 1}, not {actions}")
             return actions + self.actions["start"]
-        if not np.isfinite(actions).all():
+        if self.multi_discrete:
+            if actions.dtype.kind not in "iu" or ((actions < 0) | (actions >= self.action_groups)).any():
+                raise ValueError(f"{self.name} takes whole actions from 0 to below {self.action_groups}, not {actions}")
+            actions = actions + self.actions["starts"]
+        elif np.isfinite(actions).all():
+            actions = np.minimum(np.maximum(actions, self.actions["low"]), self.actions["high"])
+        else:
             raise ValueError(f"{self.name} takes finite actions, not {actions}")
-        clipped = np.minimum(np.maximum(actions, self.actions["low"]), self.actions["high"])
-        return clipped.astype(self.actions["dtype"], copy=False).reshape(rows, *self.actions["shape"])
-
-
-def _describe_observations(name: str, space: Any) -> dict[str, Any]:
-    if isinstance(space, spaces.Box):
-        shape = [int(side) for side in space.shape]
-        channels_last = len(shape) == 3 and shape[2] <= 4 and shape[2] < shape[0]
-        pixels = len(shape) == 3 and space.dtype == np.uint8 and int(space.high.max()) == 255
-        # Convolutional networks have no normaliser, so other images of a large range are brought to [-1, 1].
-        bound = float(np.abs([space.low, space.high], dtype=float).max(initial=0))
-        divisor = bound if len(shape) == 3 and not pixels and 30 < bound < 1e9 else 1.0
-        return {"type": "box", "shape": shape, "channels_last": channels_last, "pixels": pixels, "divisor": divisor}
-    if isinstance(space, spaces.Discrete):
-        return {"type": "discrete", "count": int(space.n), "start": int(space.start)}
-    if isinstance(space, spaces.Tuple | spaces.Dict):
-        parts = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
-        return {"type": "parts", "parts": [[key, _describe_observations(name, part)] for key, part in parts]}
-    raise UsageError(f"{name} has {type(space).__name__} observations; fastrl takes Box, Discrete, Tuple and Dict.")
+        return actions.astype(self.actions["dtype"], copy=False).reshape(rows, *self.actions["shape"])
 
 
 def _describe_actions(name: str, space: Any) -> dict[str, Any]:
     if isinstance(space, spaces.Discrete):
         return {"count": int(space.n), "start": int(space.start)}
-    if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating):
-        low, high = space.low.ravel().tolist(), space.high.ravel().tolist()
-        return {"low": low, "high": high, "shape": [int(side) for side in space.shape], "dtype": str(space.dtype)}
-    what = f"{space.dtype} Box" if isinstance(space, spaces.Box) else type(space).__name__
-    raise UsageError(f"{name} has {what} actions; fastrl takes Discrete and floating-point Box.")
+    if isinstance(space, spaces.MultiBinary):
+        space = spaces.MultiDiscrete(np.full(space.shape, 2), np.int8)
+    if isinstance(space, spaces.MultiDiscrete):
+        values = {"counts": space.nvec.ravel().tolist(), "starts": space.start.ravel().tolist()}
+    elif isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating):
+        values = {"low": space.low.ravel().tolist(), "high": space.high.ravel().tolist()}
+    else:
+        what = f"{space.dtype} Box" if isinstance(space, spaces.Box) else type(space).__name__
+        raise UsageError(
+            f"{name} has {what} actions; fastrl takes Discrete, MultiDiscrete, MultiBinary and floating-point Box."
+        )
+    return values | {"shape": [int(side) for side in space.shape], "dtype": str(space.dtype)}
 
 
-def _width(layout: dict[str, Any]) -> int:
-    if layout["type"] == "parts":
-        return sum(_width(part) for _, part in layout["parts"])
-    return layout["count"] if layout["type"] == "discrete" else math.prod(layout["shape"])
+def _flat_numbers(value: Any) -> np.ndarray:
+    """Returns all the numbers of an array, or of nested sequences of arrays of any lengths."""
+    nested = isinstance(value, list | tuple) and len(value) and not np.isscalar(value[0])
+    if nested or getattr(value, "dtype", None) == np.dtype(object):
+        return np.concatenate([_flat_numbers(item) for item in value])
+    array = layouts.to_numpy(value)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(array.dtype)
+    return array.ravel()
 
 
-def _box(layout: dict[str, Any], raw: Any, dtype: type) -> np.ndarray:
-    batch: np.ndarray = np.asarray(raw, dtype)
-    if batch.ndim == 0 or list(batch.shape[1:]) != layout["shape"]:
-        expected = ", ".join(["N", *map(str, layout["shape"])])
-        raise UsageError(f"Expected a batch of observations of shape ({expected}), not {batch.shape}.")
-    return batch
-
-
-def _flatten(layout: dict[str, Any], raw: Any) -> np.ndarray:
-    """[N, width] float32: boxes flat, pixels in [0, 1], discrete values one-hot, and parts side by side."""
-    if layout["type"] == "parts":
-        return np.concatenate([_flatten(part, raw[key]) for key, part in layout["parts"]], axis=1)
-    if layout["type"] == "box":
-        batch = _box(layout, raw, np.float32)
-        return batch.reshape(len(batch), -1) / np.float32(255 if layout["pixels"] else 1)
-    hot = np.reshape(raw, (-1, 1)) == np.arange(layout["count"]) + layout["start"]
-    if not hot.any(axis=1).all():
-        raise UsageError(f"Expected observations among {layout['count']} values from {layout['start']}, not {raw}.")
-    return hot.astype(np.float32)
+def _difference(old: Any, new: Any, key: str = "") -> str:
+    """Describes the first difference between two layouts. A number's type changes nothing that an agent sees."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        keys = [key for key in dict.fromkeys(["type", *old, *new]) if key != "dtype"]
+        return next(filter(None, (_difference(old.get(key), new.get(key), key) for key in keys)), "")
+    if key == "parts" and old and new:
+        if (found := _difference([name for name, _ in old], [name for name, _ in new], "the parts")) != "":
+            return found
+        return next(filter(None, (_difference(a, b) for (_, a), (_, b) in zip(old, new, strict=True))), "")
+    return "" if old == new else f"{key} {new}, not {old}"

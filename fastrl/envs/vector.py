@@ -10,7 +10,7 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from torch import Tensor
 
 from fastrl.backend import Backend
-from fastrl.envs.base import Step
+from fastrl.envs.base import RowStep, Step
 from fastrl.envs.host import HostEnv
 from fastrl.envs.spec import Spec
 from fastrl.errors import RunError, UsageError
@@ -70,7 +70,7 @@ class GymnasiumEnv(HostEnv):
                 final_obs[rows] = self._observe_each([info["final_obs"][row] for row in rows], rows)
         return self._finish(obs, reward, terminated, done, final_obs, valid)
 
-    def step_rows(self, actions: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def step_rows(self, actions: Tensor, rows: Tensor) -> RowStep:
         if not isinstance(self._envs, SyncVectorEnv):
             return super().step_rows(actions, rows)
         ids, decoded = rows.cpu().numpy(), self._decode(actions, len(rows))
@@ -79,7 +79,7 @@ class GymnasiumEnv(HostEnv):
             raw, paid, terminated, truncated, _ = zip(*steps, strict=True)
             obs, reward = self._observe_each(raw, ids), self._finite("reward", np.array(paid, np.float32), ids)
         self.steps += len(ids)
-        return (
+        return RowStep(
             self._next_obs(obs, rows),
             self._tensor(reward.reshape(len(ids))),
             self._tensor(np.logical_or(terminated, truncated)),

@@ -40,7 +40,7 @@ def test_a_single_observation_is_not_mistaken_for_a_batch():
 
 @pytest.mark.parametrize(
     ("observations", "actions", "named"),
-    [(spaces.Text(3), TWO, "Text"), (TWO, spaces.MultiDiscrete([2, 2]), "MultiDiscrete")],
+    [(spaces.Text(3), TWO, "Text"), (TWO, spaces.Tuple([TWO, TWO]), "Tuple")],
 )
 def test_other_spaces_are_refused_by_name(observations, actions, named):
     with pytest.raises(UsageError, match=named):
