@@ -11,14 +11,16 @@ import gymnasium
 from fastrl.errors import RunError, UsageError
 
 if TYPE_CHECKING:
+    from fastrl.evolution import EvolutionStrategy
     from fastrl.runs.policy import Policy, load
     from fastrl.runs.start import Run, resume, train
     from fastrl.views.export import export
 
 __version__ = "0.1.0"
-__all__ = ["Policy", "Run", "RunError", "UsageError", "export", "load", "resume", "train"]
+__all__ = ["EvolutionStrategy", "Policy", "Run", "RunError", "UsageError", "export", "load", "resume", "train"]
 
 _HOMES = {
+    "EvolutionStrategy": "evolution",
     "Policy": "runs.policy",
     "load": "runs.policy",
     "Run": "runs.start",

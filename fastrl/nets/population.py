@@ -5,6 +5,7 @@ M - sigma E, where E comes from row i of a noise matrix: entry by entry, or at r
 """
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fastrl import kernels
+from fastrl.backend import Backend
 from fastrl.kernels.dense import add_product, matmul
 from fastrl.kernels.simd import copy
 from fastrl.nets.mlp import Dense
@@ -21,62 +23,81 @@ _NARROW_LAYER = 64  # up to this width the weights stay in cache unpacked, and t
 
 
 class Perturbation:
-    """Where each layer's noise lies in a row of the noise matrix. Rank 0 means full rank."""
+    """How a row of noise changes a flat vector of `parameters` values.
 
-    def __init__(self, model: Model, rank: int) -> None:
-        self.model, self.rank = model, rank
-        self.layers = [layer for layer in model.module.modules() if isinstance(layer, Dense)]
-        self.shapes = [(len(layer.weight) + 1, len(layer.bias)) for layer in self.layers]
-        sizes = [rank * (rows + columns) if rank else rows * columns for rows, columns in self.shapes]
-        self.offsets = [0, *itertools.accumulate(sizes)]
-        self.size = self.offsets[-1] if rank else model.size
+    Args:
+        shapes: The [inputs + 1, outputs] of each layer in that vector, if it is made of layers.
+        noise_rank: The rank of each layer's change. 0 is full rank: one value of noise for each parameter.
+    """
+
+    def __init__(
+        self, parameters: int, backend: Backend, shapes: Sequence[tuple[int, int]] = (), noise_rank: int = 0
+    ) -> None:
+        self.backend, self.shapes, self.noise_rank = backend, shapes, noise_rank
+        sizes = [noise_rank * (rows + columns) if noise_rank else rows * columns for rows, columns in shapes]
+        self.offsets = [0, *itertools.accumulate(sizes)]  # of each layer's noise in a row
+        self.size = self.offsets[-1] if noise_rank else parameters  # of a row
+
+    @classmethod
+    def of(cls, model: Model, noise_rank: int) -> "Perturbation":
+        """Returns the perturbation of a model's parameters."""
+        shapes = [(len(layer.weight) + 1, len(layer.bias)) for layer in _dense_layers(model)]
+        return cls(model.size, model.backend, shapes, noise_rank)
 
     def factors(self, noise: Tensor, index: int) -> tuple[Tensor, ...]:
-        """One layer's noise for all pairs: (E,), or (A [P, inputs + 1, r], B [P, r, outputs])."""
-        (rows, columns), part = self.shapes[index], noise[:, self.offsets[index] : self.offsets[index + 1]]
-        if not self.rank:
+        """Returns views of one layer's noise for all pairs: (E,), or (A [P, inputs + 1, r], B [P, r, outputs])."""
+        rows, columns = self.shapes[index]
+        part = noise[:, self.offsets[index] : self.offsets[index + 1]]
+        if not self.noise_rank:
             return (part.unflatten(1, (rows, columns)),)
-        cut = rows * self.rank
-        return part[:, :cut].unflatten(1, (rows, self.rank)), part[:, cut:].unflatten(1, (self.rank, columns))
+        cut = rows * self.noise_rank
+        return part[:, :cut].unflatten(1, (rows, -1)), part[:, cut:].unflatten(1, (-1, columns))
 
-    def spare_biases(self, noise: Tensor) -> None:
-        for index in range(len(self.layers)):
+    def zero_biases(self, noise: Tensor) -> None:
+        """Clears the part of the noise [pairs, size] that would change a bias."""
+        for index in range(len(self.shapes)):
             self.factors(noise, index)[0][:, -1] = 0
 
     def accumulate(self, total: Tensor, weights: Tensor, noise: Tensor) -> None:
         """Adds the sum over pairs of weight times E to a flat parameter vector, as one product for each layer."""
-        if not self.rank:
-            return add_product(total[None], weights[None], noise, self.model.backend)
+        if not self.noise_rank:
+            return add_product(total[None], weights[None], noise, self.backend)
         for index, part in enumerate(total.split([rows * columns for rows, columns in self.shapes])):
             a, b = self.factors(noise, index)
-            left = (a * (weights * self.rank**-0.5)[:, None, None]).transpose(0, 1).flatten(1)
-            add_product(part.view(self.shapes[index]), left, b.flatten(0, 1).contiguous(), self.model.backend)
+            left = (a * (weights * self.noise_rank**-0.5)[:, None, None]).transpose(0, 1).flatten(1)
+            add_product(part.view(self.shapes[index]), left, b.flatten(0, 1).contiguous(), self.backend)
+
+
+def _dense_layers(model: Model) -> list[Dense]:
+    return [layer for layer in model.module.modules() if isinstance(layer, Dense)]
 
 
 class Population:
-    """The members that are playing: row j of a batch is member `members[j]`, whose noise is scaled by `scales`."""
+    """The members that are playing: row j of a batch is member `members[j]`, whose noise is scaled by `scales[j]`."""
 
-    def __init__(self, perturbation: Perturbation, noise: Tensor, scales: Tensor) -> None:
-        self.perturbation, self.noise = perturbation, noise
+    def __init__(self, model: Model, perturbation: Perturbation, noise: Tensor, scales: Tensor) -> None:
+        self.model, self.perturbation, self.noise = model, perturbation, noise
         self.members, self.scales = torch.arange(len(scales), device=scales.device), scales
-        self._factors = [perturbation.factors(noise, index) for index in range(len(perturbation.layers))]
-        self._fast = perturbation.model.backend.kernels
+        self._layers = _dense_layers(model)
+        self._factors = [perturbation.factors(noise, index) for index in range(len(self._layers))]
+        self._fast = model.backend.kernels
 
     def keep(self, rows: Tensor) -> None:
+        """Says that later batches hold only these rows of the present one."""
         self.members, self.scales = self.members[rows], self.scales[rows]
 
     def apply(self, layer: Any, x: Tensor) -> Tensor:
         """`Dense.forward` with each member's own weights. A member's rows of `x`, one for each patch, lie together."""
-        rank, pairs = self.perturbation.rank, self.members // 2
-        index = next(index for index, known in enumerate(self.perturbation.layers) if known is layer)
+        noise_rank, pairs = self.perturbation.noise_rank, self.members // 2
+        index = next(index for index, known in enumerate(self._layers) if known is layer)
         y = self._shared(layer, x)
         x, by_member = (t.view(len(pairs), -1, t.shape[1]) for t in (x, y))  # [members, patches, features]
         if self._fast:
             arrays = [t.numpy() for t in (by_member, x.contiguous(), pairs, self.scales, self.noise)]
-            _add_noise(*arrays, self.perturbation.offsets[index], rank)
-        elif rank:
+            _add_noise(*arrays, self.perturbation.offsets[index], noise_rank)
+        elif noise_rank:
             a, b = (factor[pairs] for factor in self._factors[index])
-            thin = torch.baddbmm(a[:, -1:], x, a[:, :-1]) * (self.scales * rank**-0.5)[:, None, None]
+            thin = torch.baddbmm(a[:, -1:], x, a[:, :-1]) * (self.scales * noise_rank**-0.5)[:, None, None]
             by_member.baddbmm_(thin, b)
         else:  # a pair shares one read of its noise
             (e,), padded = self._factors[index], x.new_zeros(2 * len(self.noise), *x.shape[1:])
@@ -89,12 +110,12 @@ class Population:
         if not self._fast or len(layer.bias) > _NARROW_LAYER:
             return layer(x)
         y = layer.bias.detach().repeat(len(x), 1)
-        add_product(y, x, layer.weight.detach(), self.perturbation.model.backend)
+        add_product(y, x, layer.weight.detach(), self.model.backend)
         return y
 
     def call(self, x: Tensor) -> Tensor:
         """For a module of any kind, at full rank: maps it over the members' explicit weights."""
-        model = self.perturbation.model
+        model = self.model
 
         def member(change: dict[str, Tensor], row: Tensor) -> Tensor:
             weights = {name: weight.detach() + change[name] for name, weight in model.weights.items()}
@@ -110,16 +131,16 @@ class Population:
 
 @kernels.fast_kernel
 def _add_noise(
-    y: np.ndarray, x: np.ndarray, pairs: np.ndarray, scales: np.ndarray, noise: np.ndarray, offset: int, rank: int
+    y: np.ndarray, x: np.ndarray, pairs: np.ndarray, scales: np.ndarray, noise: np.ndarray, offset: int, noise_rank: int
 ) -> None:
-    """Adds each member's scale times x E, where E is its pair's matrix, or A B / sqrt(rank)."""
+    """Adds each member's scale times x E, where E is its pair's matrix, or A B / sqrt(noise_rank)."""
     (_, patches, inputs), outputs = x.shape, y.shape[2]
-    width = rank if rank else outputs
+    width = noise_rank if noise_rank else outputs
     thin, cut = np.empty((patches, width), np.float32), offset + (inputs + 1) * width
     flat = thin.ravel()
     for member in range(len(x)):
         first = noise[pairs[member], offset:cut].reshape(inputs + 1, width)
-        if patches > 1 or rank:
+        if patches > 1 or noise_rank:
             matmul(thin, first[inputs:], x[member], first[:inputs])
         else:  # bound by memory, so read the noise in order
             copy(flat, first[inputs])
@@ -127,11 +148,16 @@ def _add_noise(
                 value, row = x[member, 0, i], first[i]
                 for j in range(width):
                     flat[j] += value * row[j]
-        scale, out = np.float32(scales[member] / np.sqrt(max(1, rank))), y[member].ravel()
-        if rank:
+        scale, out = np.float32(scales[member] / np.sqrt(max(1, noise_rank))), y[member].ravel()
+        if noise_rank:
             for i in range(len(flat)):
                 flat[i] *= scale
-            matmul(y[member], y[member], thin, noise[pairs[member], cut : cut + rank * outputs].reshape(rank, outputs))
+            matmul(
+                y[member],
+                y[member],
+                thin,
+                noise[pairs[member], cut : cut + noise_rank * outputs].reshape(noise_rank, outputs),
+            )
         else:
             for i in range(len(flat)):
                 out[i] += scale * flat[i]

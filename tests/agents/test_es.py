@@ -45,10 +45,10 @@ def test_the_estimate_finds_a_known_gradient(either_path, rank):
     with agent_of("es", "CartPole-v1", hidden=(3,), population=40_000, sigma=0.01, rank=rank) as agent:
         model, x = agent.actor.model, torch.randn(1, 4)
         model.params.normal_(std=0.5)
-        population = Population(agent.perturbation, agent.noise(0), agent._scales)
+        population = Population(model, agent.perturbation, agent.search.noise(0), agent.search.scales)
         with torch.no_grad():
             fitness = model.module(x.expand(40_001, -1), population.apply).square().sum(1)
-        estimate = agent.gradient(fitness[:-1].double())
+        estimate = agent.search.gradient(fitness[:-1].double())
         exact = nn.utils.parameters_to_vector(
             torch.autograd.grad(model.module(x).square().sum(), model.module.parameters())
         )
@@ -57,11 +57,11 @@ def test_the_estimate_finds_a_known_gradient(either_path, rank):
 
 def test_layers_of_one_shape_pairs_and_generations_get_different_noise():
     with agent_of("es", "CartPole-v1", hidden=(64, 64, 64), population=4) as agent:
-        noise = agent.noise(0).clone()
+        noise = agent.search.noise(0).clone()
         agent.iterate()
         layers = [
             agent.perturbation.factors(n, layer)[0][pair]
-            for n in (noise, agent.noise(0))
+            for n in (noise, agent.search.noise(0))
             for layer in (1, 2)
             for pair in (0, 1)
         ]
@@ -82,7 +82,7 @@ def test_episode_kernel_step_kernel_and_tensor_path_agree(env, options):
                 rollout = Rollout(agent.actor, agent.perturbation, agent.env, rollout.context, range(11))
                 rollout._by_member = path == "steps"
             rollout.begin(0)
-            outcomes.append(rollout.play(0, agent.noise(0), agent._scales, 30))
+            outcomes.append(rollout.play(0, agent.search.noise(0), agent.search.scales, 30))
     for other in outcomes[1:]:
         torch.testing.assert_close(other, outcomes[0], atol=1e-3, rtol=1e-4)
 
@@ -97,7 +97,7 @@ def test_chunks_and_threads_change_no_bit(backend, rank):
 @pytest.mark.parametrize("backend", ["native", "envpool", "gymnasium"])
 def test_nothing_is_counted_after_an_episode_ends_and_pairs_share_their_start(backend):
     agent = evolve("CartPole-v1", 1, backend=backend, sigma=1e-12, population=20)
-    returns, lengths, _ = agent._last
+    returns, lengths, _ = agent.outcome
     assert returns.equal(lengths.double()) and agent.env.steps == lengths.sum() == agent.actor.normalizer.count
     assert returns[:-1:2].equal(returns[1::2]) and len(returns.unique()) > 1
 
@@ -108,7 +108,7 @@ def test_the_report_uses_raw_returns_and_the_cap_adapts():
         expected = {"return_mean": 5, "return_variance": 8, "return_best": 9, "return_worst": 1, "episode_cap": 6}
         assert (expected | {"unperturbed_return": 6, "unperturbed_rank": 2}).items() <= agent.metrics().items()
         agent.iterate()
-        assert agent._last.lengths.tolist() == [6] * 5 and agent.cap == 12
+        assert agent.outcome.lengths.tolist() == [6] * 5 and agent.cap == 12
 
 
 def test_a_step_cost_changes_the_ranking_and_not_the_report():
@@ -138,7 +138,7 @@ def test_a_nan_return_leaves_the_parameters_alone():
     agent = evolve("CartPole-v1", 1, population=2)
     before = agent.actor.model.params.clone()
     with pytest.raises(RunError, match="Member 1 of generation 2"):
-        agent.learn(agent._last._replace(returns=tensor([1, torch.nan, 2])))
+        agent.learn(agent.outcome._replace(returns=tensor([1, torch.nan, 2])))
     assert agent.actor.model.params.equal(before)
 
 

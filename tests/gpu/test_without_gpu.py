@@ -99,9 +99,8 @@ def test_captured_functions_run_on_the_meta_device(as_on_a_gpu, monkeypatch, nam
     monkeypatch.setattr(transfer.Mailbox, "post", lambda *_: None)
     agent = make(ALL_CASES[name], "meta", wrapped := Collected())
     if name.startswith("es"):
-        for first in range(0, len(agent._scales), size := 2 * len(agent._noise)):
-            scales = agent._scales[first : first + size]
-            agent.rollout.episodes(agent._noise[: (len(scales) + 1) // 2], scales)
+        for scales in agent.search.scales.split(2 * agent.search.chunk_pairs):
+            agent.rollout.episodes(agent.search._noise[: (len(scales) + 1) // 2], scales)
     assert len(wrapped.functions) == len(seen.functions) and len(seen.arguments) >= len(seen.functions) - 1
     for index, args in seen.arguments.items():
         outputs = wrapped.functions[index](*(None if arg is None else arg.to("meta") for arg in args))

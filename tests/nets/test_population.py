@@ -13,14 +13,15 @@ from fastrl.nets.recurrent import ConvLstm
 
 
 def populate(module, rank, backend=CPU):
-    perturbation = Perturbation(Model(module, backend), rank)
-    perturbation.model.params.add_(0.05 * torch.randn(perturbation.model.size))
-    return Population(perturbation, torch.randn(3, perturbation.size), member_scales(4, 0.05, CPU.device))
+    model = Model(module, backend)
+    model.params.add_(0.05 * torch.randn(model.size))
+    perturbation = Perturbation.of(model, rank)
+    return Population(model, perturbation, torch.randn(3, perturbation.size), member_scales(4, 0.05, CPU.device))
 
 
 def explicit_noise(perturbation, row):
     """One pair's E for all layers, flat, built the slow way."""
-    parts, rank = [], perturbation.rank
+    parts, rank = [], perturbation.noise_rank
     for rows, columns in perturbation.shapes if rank else ():
         a, b, row = row.split([rows * rank, rank * columns, len(row) - rank * (rows + columns)])
         parts.append((a.view(rows, rank) @ b.view(rank, columns)).ravel() / rank**0.5)
@@ -30,8 +31,8 @@ def explicit_noise(perturbation, row):
 def own_layers(population, member):
     """A member's (weight [outputs, inputs], bias) for each layer."""
     perturbation, scale = population.perturbation, [0.05, -0.05, 0.05, -0.05, 0][member]
-    flat = perturbation.model.params + scale * explicit_noise(perturbation, population.noise[member // 2])
-    views = perturbation.model.split(flat)
+    flat = population.model.params + scale * explicit_noise(perturbation, population.noise[member // 2])
+    views = population.model.split(flat)
     return [(weight.T, bias) for weight, bias in zip(views[::2], views[1::2], strict=True)]
 
 
@@ -77,7 +78,7 @@ def test_a_users_module_matches_perturbed_copies():
     module = nn.Sequential(nn.Conv2d(1, 2, 2), nn.Flatten(), nn.LayerNorm(8), nn.Linear(8, 2))
     twin, population, x = copy.deepcopy(module), populate(module, 0), torch.randn(5, 1, 3, 3)
     for member, out in enumerate(population.call(x)):
-        flat = population.perturbation.model.params + population.scales[member] * population.noise[member // 2]
+        flat = population.model.params + population.scales[member] * population.noise[member // 2]
         nn.utils.vector_to_parameters(flat, twin.parameters())
         torch.testing.assert_close(out, twin(x[member][None])[0])
 
@@ -86,7 +87,7 @@ def test_a_users_module_matches_perturbed_copies():
 def test_the_gradient_product_matches_explicit_noise(either_path, rank):
     population, weights = populate(Mlp((3, 70, 2), "tanh"), rank, either_path), torch.randn(3)
     perturbation = population.perturbation
-    perturbation.accumulate(total := torch.zeros(perturbation.model.size), weights, population.noise)
+    perturbation.accumulate(total := torch.zeros(population.model.size), weights, population.noise)
     torch.testing.assert_close(
         total, weights @ torch.stack([explicit_noise(perturbation, row) for row in population.noise])
     )

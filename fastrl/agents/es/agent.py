@@ -4,20 +4,16 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from fastrl.agents.api import Agent, Context
-from fastrl.agents.es import maths
+from fastrl.agents.es.actor import EsActor
 from fastrl.agents.es.options import EsOptions
-from fastrl.agents.es.policy import EsActor
 from fastrl.agents.es.rollout import Outcome, make_rollout
+from fastrl.agents.es.search import Search
 from fastrl.backend.machine import free_memory, require_memory
 from fastrl.errors import RunError, UsageError
 from fastrl.nets.mlp import MlpModel
-from fastrl.nets.optim import Optimizer
 from fastrl.nets.population import Perturbation
-from fastrl.noise import fill_normal
-from fastrl.seeding import derive
 
 
 class EsAgent(Agent):
@@ -37,45 +33,30 @@ class EsAgent(Agent):
             )
         self.actor = EsActor(options, source.spec, context.backend.with_threads(1), context.seed)
         model = self.actor.model
-        self.perturbation = Perturbation(model, options.rank)
-        self.optimizer = Optimizer("adam", model.params, model.grad, context.backend, options.lr)
+        self.perturbation = Perturbation.of(model, options.rank)
 
         copies = 6 if callable(options.net) else 1  # a user's module runs on explicit weights
         pair_bytes = 4 * copies * self.perturbation.size + 64 * math.prod(source.spec.shape)
         pairs = min(len(own_pairs), options.chunk // 2 or max(1, free_memory(device) // 4 // pair_bytes))
         require_memory(pairs * pair_bytes, device, f"A chunk of {2 * pairs:,} members", "Lower --chunk, or set --rank.")
-        self._noise = torch.empty(pairs, self.perturbation.size, device=device)
-        self._held: tuple[int, int] | None = None  # the generation and the first pair of that noise
-        self._scales = maths.member_scales(options.population, options.sigma, device)
-        self._key = derive(context.seed, "noise") << 32
-
+        self.search = Search(
+            model.params, self.perturbation, options, context.seed, context.backend, pairs, self.phases
+        )
         self.env = context.make_env(len(self._own))
         self.rollout = make_rollout(self.actor, self.perturbation, self.env, context, self._own)
         self.rollout.begin(0)
         # Idle torch threads spin, and would take the CPUs from envpool's threads and from the kernels'.
         self.threads = 1 if source.has_threads or isinstance(model, MlpModel) else context.backend.threads
-        self._noise_threads = context.backend.threads
         self.updates, self.cap = 0, options.episode_cap
-        self._last: Outcome | None = None
-
-    def noise(self, first: int) -> Tensor:
-        """This generation's noise for a chunk of pairs. A pair's row depends on the seed and the generation alone."""
-        rows = self._noise[: len(self._scales) // 2 + 1 - first]
-        if self._held != (self.updates, first):
-            self.phases.enter("noise")
-            fill_normal(rows, self._key + self.updates, first * self.perturbation.size, threads=self._noise_threads)
-            if not self.options.bias:
-                self.perturbation.spare_biases(rows)
-            self._held = (self.updates, first)
-        return rows
+        self.outcome: Outcome | None = None
 
     def iterate(self) -> None:
         self.phases.enter("env")
         self.rollout.begin(self.updates)
-        own, size, steps = self._own, 2 * len(self._noise), self.env.steps
+        own, size, steps = self._own, 2 * self.search.chunk_pairs, self.env.steps
         chunks = [
-            self.rollout.play(index * size, self.noise(own[index * size] // 2), scales, self.cap)
-            for index, scales in enumerate(self._scales[own.start : own.stop].split(size))
+            self.rollout.play(index * size, self.search.noise(own[index * size] // 2), scales, self.cap)
+            for index, scales in enumerate(self.search.scales[own.start : own.stop].split(size))
         ]
         self.phases.enter("learn")
         self.env.steps = steps  # a generation counts once every rank has played it
@@ -88,60 +69,32 @@ class EsAgent(Agent):
         """The whole population's outcome, in one exchange. No weights or noise cross: each rank makes its own."""
         if self.ranks.size == 1:
             return own
-        episodes = own.returns.new_zeros(2, len(self._scales))
+        episodes = own.returns.new_zeros(2, len(self.search.scales))
         episodes[:, self._own.start : self._own.stop] = torch.stack([own.returns, own.lengths])
         message = self.ranks.sum(torch.cat([episodes.flatten(), own.sums.flatten()]))
-        returns, lengths, sums = message.split([len(self._scales), len(self._scales), own.sums.numel()])
+        returns, lengths, sums = message.split([len(self.search.scales), len(self.search.scales), own.sums.numel()])
         return Outcome(returns, lengths.long(), sums.view_as(own.sums))
 
-    def gradient(self, utility: Tensor) -> Tensor:
-        """The estimate of the gradient of utility [n], in the model's `grad`."""
-        weights, total = maths.pair_weights(utility, self.options.sigma), self.actor.model.grad.zero_()
-        for first in range(0, len(weights), len(self._noise)):
-            chunk, noise = weights[first : first + len(self._noise)], self.noise(first)
-            self.phases.enter("learn")
-            self.perturbation.accumulate(total, chunk, noise[: len(chunk)])
-        return total
-
     def learn(self, outcome: Outcome) -> None:
-        options, model = self.options, self.actor.model
+        options = self.options
         if not outcome.returns.isfinite().all():
             member = int((~outcome.returns.isfinite()).nonzero()[0])
             raise RunError(f"Member {member} of generation {self.updates + 1} had a NaN or infinite return.")
         fitness = outcome.returns.sub(outcome.lengths, alpha=options.step_cost)
-        cost_gradient = self.gradient(maths.utilities(fitness[:-1], options.shaping)).neg_()
-        cost_gradient.add_(model.params, alpha=options.weight_decay)
-        lr = options.lr * options.lr_decay**self.updates
-        if options.optimizer == "adam":
-            self.optimizer.lr.fill_(lr)
-            self.optimizer.step()
-        else:
-            model.params.sub_(cost_gradient, alpha=lr)
+        self.search.update(fitness[:-1])
         if options.normalize:
             self.actor.normalizer.merge(outcome.lengths.sum(), outcome.sums)
         if options.adaptive_cap:
             self.cap = min(options.episode_cap, math.ceil(2 * outcome.lengths.double().mean()))
-        self.updates, self._last = self.updates + 1, outcome
+        self.updates, self.outcome = self.updates + 1, outcome
 
     def update_again(self) -> None:
-        assert self._last
-        self.learn(self._last)
-
-    def workload(self, steps: int, updates: int) -> dict[str, tuple[float, str]]:
-        actor, pairs = self.actor, self.options.population // 2
-        x = actor.encode(torch.zeros(1, *actor.spec.shape, device=self._noise.device))
-        state = actor.blank_state(1)
-        playing = steps * actor.model.flops(x, *([] if state is None else [state]))
-        return {
-            "noise": (updates * pairs * self._noise[0].nbytes, "B"),
-            "act": (playing, "FLOP"),
-            "episodes": (playing, "FLOP"),
-            "learn": (updates * pairs * 2 * actor.model.size * max(1, self.options.rank), "FLOP"),
-        }
+        assert self.outcome
+        self.learn(self.outcome)
 
     def metrics(self) -> dict[str, float]:
-        assert self._last
-        returns = self._last.returns.cpu().numpy()
+        assert self.outcome
+        returns = self.outcome.returns.cpu().numpy()
         perturbed, unperturbed = returns[:-1], returns[-1]
         return {
             "episodes": self.updates * len(returns),
@@ -151,17 +104,18 @@ class EsAgent(Agent):
             "return_worst": float(perturbed.min()),
             "unperturbed_return": float(unperturbed),
             "unperturbed_rank": 1 + int((perturbed > unperturbed).sum()),
-            "length_mean": float(self._last.lengths.double().mean()),
+            "length_mean": float(self.outcome.lengths.double().mean()),
             "episode_cap": self.cap,
         }
 
     def state_dict(self) -> dict[str, Any]:
         """Nothing in it is a rank's own, so any number of ranks can go on from it."""
-        parts = {"actor": self.actor.state_dict(), "optimizer": self.optimizer.state_dict()}
+        parts = {"actor": self.actor.state_dict(), "optimizer": self.search.optimizer.state_dict()}
         return parts | {"env": {"steps": self.env.steps}, "counters": [self.updates, self.cap]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.actor.load_state_dict(state["actor"])
-        self.optimizer.load_state_dict(state["optimizer"])
+        self.search.optimizer.load_state_dict(state["optimizer"])
         self.env.resume_at(state["env"]["steps"])
         self.updates, self.cap = state["counters"]
+        self.search.generation = self.updates

@@ -11,7 +11,7 @@ from torch import Tensor
 from fastrl import kernels
 from fastrl.agents.api import Context
 from fastrl.agents.es import members
-from fastrl.agents.es.policy import EsActor
+from fastrl.agents.es.actor import EsActor
 from fastrl.envs.base import BatchedEnv
 from fastrl.envs.native import NativeEnv, draw_tensors
 from fastrl.envs.tasks import Task
@@ -55,7 +55,7 @@ class Rollout:
         """The episodes of the members from `first` on, which have these scales and their pairs this noise."""
         if first and not self.env.rows_are_independent:
             self._obs = self.env.reset(paired=True)
-        population = Population(self.perturbation, noise, scales)
+        population = Population(self.actor.model, self.perturbation, noise, scales)
         act, sums = self._kernel_step(population) if self._by_member else self._tensor_step(population)
         self.actor.reset()
         returns = torch.zeros(len(scales), dtype=torch.float64, device=scales.device)
@@ -120,7 +120,7 @@ class Rollout:
         layers = np.column_stack([table[:, 1], table[:, 3], table[:, 0], perturbation.offsets[:-1]])
         statistics = np.array([x.numpy().ravel() for x in (normalizer.mean, normalizer.scale, normalizer.shift)])
         clip, frame = normalizer.clip or math.inf, actor.frame.table.numpy()
-        return members.Policy(params[None], layers, activation, perturbation.rank, statistics, clip, frame)
+        return members.Policy(params[None], layers, activation, perturbation.noise_rank, statistics, clip, frame)
 
 
 class KernelRollout(Rollout):
@@ -157,7 +157,9 @@ class MaskedRollout(Rollout):
     def episodes(self, noise: Tensor, scales: Tensor) -> tuple["_Episodes", Callable[[], None]]:
         """Chunks of one size share their buffers and their graph, so `noise` must always be the same memory."""
         if len(scales) not in self._chunks:
-            episodes = _Episodes(self.actor, self.env.task, Population(self.perturbation, noise, scales))
+            episodes = _Episodes(
+                self.actor, self.env.task, Population(self.actor.model, self.perturbation, noise, scales)
+            )
             self._chunks[len(scales)] = episodes, self.context.backend.graphs(episodes.step)
         return self._chunks[len(scales)]
 
