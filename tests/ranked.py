@@ -32,7 +32,7 @@ def trpo(name, ranks=None):
 
 
 def parameters(agent):
-    return torch.cat([agent.actor.model.params, *([agent.critic.model.params] if agent.critic else [])])
+    return torch.cat([agent.actor.model.params, *([agent.actor.critic.model.params] if agent.actor.critic else [])])
 
 
 def refusal(function, *args, **options):

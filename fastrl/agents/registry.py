@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fastrl.agents.dqn.options import BootstrapOptions, QOptions
 from fastrl.agents.es.options import EsOptions
+from fastrl.agents.ppo.options import PpoOptions
 from fastrl.agents.trpo.options import TrpoOptions
 from fastrl.errors import UsageError, suggest
 
@@ -28,6 +29,7 @@ AGENTS = {
     "dqn": Family("Dueling double DQN with prioritized replay", QOptions, "fastrl.agents.dqn.agent:QAgent"),
     "bootdqn": Family("Bootstrapped DQN with randomized priors", BootstrapOptions, "fastrl.agents.dqn.agent:QAgent"),
     "trpo": Family("Trust region policy optimization", TrpoOptions, "fastrl.agents.trpo.agent:TrpoAgent"),
+    "ppo": Family("Proximal policy optimization", PpoOptions, "fastrl.agents.ppo.agent:PpoAgent"),
     "es": Family("Evolution Strategies with batched noise", EsOptions, "fastrl.agents.es.agent:EsAgent"),
 }
 

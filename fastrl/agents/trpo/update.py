@@ -1,4 +1,4 @@
-"""One trust-region step on a policy's flat parameters.
+"""One trust-region step on a policy's flat parameters (Schulman et al. 2015, appendix C).
 
 Each rank has its own samples. `average` pools what they say, so all ranks take the same step.
 """
@@ -9,14 +9,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastrl.agents.trpo import maths
+from fastrl.agents.onpolicy.actor import ActorCritic
+from fastrl.agents.onpolicy.agent import Batch
 from fastrl.agents.trpo.options import TrpoOptions
-from fastrl.agents.trpo.policy import TrpoActor
+from fastrl.backend import Backend
 from fastrl.backend.distributed import Average, local_mean
 
 
 class Report(NamedTuple):
-    """A rejected step has a KL and a gain of 0."""
+    """What a step did. A rejected step has a KL and a gain of 0."""
 
     kl: float
     surrogate_gain: float
@@ -24,66 +25,91 @@ class Report(NamedTuple):
     entropy: float
 
 
-def _pull_back(actor: TrpoActor, by_output: Tensor, by_extra: Tensor) -> Tensor:
-    actor.model.backward(by_output)
-    actor.model.grad[actor.model.size :] = by_extra
-    return actor.model.grad
+def natural_gradient(
+    actor: ActorCritic, options: TrpoOptions, batch: Batch, fisher_rows: Tensor, average: Average = local_mean
+) -> tuple[Any, Tensor]:
+    """Returns the present distribution, and the natural gradient of the surrogate, or zeros if there is none.
+
+    The gradient is scaled so that the Fisher matrix of the states `fisher_rows` puts its KL divergence at 1.
+    """
+    old = actor.distribution(actor.model.forward(batch.inputs), batch.action_mask)
+    gradient = average(actor.backward(*old.score(batch.action, batch.advantage / len(batch.inputs)))).clone()
+    action_mask = None if batch.action_mask is None else batch.action_mask[fisher_rows]
+    product = fisher_product(actor, batch.inputs[fisher_rows], action_mask, options.cg_damping, average)
+    direction, residual = conjugate_gradient(
+        product, gradient, options.cg_iterations, options.cg_tolerance, actor.backend
+    )
+    actor.model.forget()
+    curvature = direction @ (gradient - residual)  # s'Fs, without another product
+    step = direction * (2 / curvature).sqrt()
+    return old, torch.where(step.isfinite().all(), step, 0)
 
 
 def fisher_product(
-    actor: TrpoActor, x: Tensor, damping: float, average: Average = local_mean
+    actor: ActorCritic, inputs: Tensor, action_mask: Tensor | None, damping: float, average: Average = local_mean
 ) -> Callable[[Tensor], Tensor]:
-    """v -> (F + damping) v for the states `x`, as J' M J v from the activations of one forward pass."""
+    """Returns the function v -> (F + damping) v for these states. It computes J' M J v from one forward pass."""
     model = actor.model
-    distribution = actor.distribution(model.forward(x))
+    distribution = actor.distribution(model.forward(inputs), action_mask)
 
     def product(v: Tensor) -> Tensor:
-        return average(_pull_back(actor, *distribution.metric(model.jvp(v), v[model.size :]))).add(v, alpha=damping)
+        return average(actor.backward(*distribution.metric(model.jvp(v), v[model.size :]))).add(v, alpha=damping)
 
     return product
 
 
-def natural_step(
-    actor: TrpoActor,
-    options: TrpoOptions,
-    x: Tensor,
-    action: Tensor,
-    advantage: Tensor,
-    fisher_x: Tensor,
-    average: Average = local_mean,
-) -> tuple[Any, Tensor]:
-    """The present distribution, and the step whose KL the Fisher matrix puts at delta. It is 0 if there is none."""
-    old = actor.distribution(actor.model.forward(x))
-    gradient = average(_pull_back(actor, *old.score(action, advantage / len(x)))).clone()
-    product = fisher_product(actor, fisher_x, options.cg_damping, average)
-    direction = maths.conjugate_gradient(product, gradient, options.cg_iterations, options.cg_tolerance, actor.backend)
-    step = direction * (2 * options.delta / (direction @ product(direction))).sqrt()
-    actor.model.forget()
-    return old, torch.where(step.isfinite().all(), step, 0)
+def conjugate_gradient(
+    product: Callable[[Tensor], Tensor], b: Tensor, iterations: int, tolerance: float, backend: Backend
+) -> tuple[Tensor, Tensor]:
+    """Solves product(x) = b, and returns x and the residual b - product(x).
+
+    Once the squared residual is within `tolerance`, x stops moving. With static shapes nothing is read back.
+    """
+    x, residual, direction = torch.zeros_like(b), b.clone(), b.clone()
+    size = residual @ residual
+    for _ in range(iterations):
+        if not backend.static_shapes and size <= tolerance:
+            break
+        image = product(direction)
+        curvature = direction @ image
+        going = (size > tolerance) & (curvature > 0)
+        step = torch.where(going, size / curvature, 0)
+        x.addcmul_(direction, step)
+        residual.addcmul_(image, step, value=-1)
+        size, before = residual @ residual, size
+        direction = torch.addcmul(residual, direction, torch.where(going, size / before, 0))
+    return x, residual
 
 
 def line_search(
-    actor: TrpoActor,
     options: TrpoOptions,
-    x: Tensor,
-    action: Tensor,
-    advantage: Tensor,
-    old: Any,
+    params: Tensor,
     step: Tensor,
+    delta: float,
+    judge: Callable[[], Tensor],
     average: Average = local_mean,
-) -> Report:
-    """Takes the longest tried step that keeps within delta and raises the surrogate, or leaves the policy as it was."""
-    params, old_log_prob, entropy = actor.model.params, old.log_prob(action), float(average(old.entropy()))
+) -> tuple[float, float, int]:
+    """Takes the longest tried part of `step` that keeps within `delta` and raises the surrogate, or none of it.
+
+    `judge()` gives this rank's mean KL and surrogate gain at the present `params`. Returns those of the step that was
+    taken, and the number of tries.
+    """
     start = params.clone()
     tries = options.line_search_tries if step.any() else 0
     for attempt in range(tries):
-        torch.add(start, step, alpha=options.line_search_shrink**-attempt, out=params)
-        new = actor.distribution(actor.model(x))
-        gain = (torch.expm1(new.log_prob(action) - old_log_prob) * advantage).mean()  # the surrogate less its old value
-        tried = params.clone()
-        params.copy_(start)  # were a rank to die now, these are the weights that would be saved
-        kl, gain = average(torch.stack([old.kl(new).mean(), gain])).tolist()
-        if kl <= options.delta and gain > 0:
+        tried = start.add(step, alpha=delta**0.5 * options.line_search_shrink**-attempt)
+        params.copy_(tried)
+        verdict = judge()
+        params.copy_(start)  # if a rank dies during the exchange, these are the weights that get saved
+        kl, gain = average(verdict).tolist()
+        if kl <= delta and gain > 0:
             params.copy_(tried)
-            return Report(kl, gain, attempt + 1, entropy)
-    return Report(0.0, 0.0, tries, entropy)
+            return kl, gain, attempt + 1
+    return 0.0, 0.0, tries
+
+
+def kl_and_gain(actor: ActorCritic, batch: Batch, old: Any) -> Tensor:
+    """Returns the policy's mean KL divergence from `old`, and the surrogate less the value that it had there."""
+    new = actor.distribution(actor.model(batch.inputs), batch.action_mask)
+    gain = torch.expm1(new.log_prob(batch.action) - old.log_prob(batch.action)) * batch.advantage
+    return torch.stack([old.kl(new).mean(), gain.mean()])

@@ -1,0 +1,1 @@
+"""What TRPO and PPO share: collection, advantages, the critic and the stochastic policy."""

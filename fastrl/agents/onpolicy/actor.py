@@ -1,0 +1,113 @@
+"""The stochastic policy and its value function: what is evaluated, saved and exported."""
+
+import math
+from typing import Any
+
+from torch import Tensor, nn
+
+from fastrl.agents.api import Actor
+from fastrl.agents.onpolicy.critic import Critic
+from fastrl.agents.onpolicy.options import OnPolicyOptions
+from fastrl.backend import Backend
+from fastrl.envs.spec import Spec
+from fastrl.errors import UsageError
+from fastrl.nets import torsos
+from fastrl.nets.actions import ActionScale
+from fastrl.nets.distributions import Categorical, Gaussian, Groups, gumbel
+from fastrl.nets.inputs import Normalizer, encoder_for
+from fastrl.nets.mlp import Mlp, make_model
+from fastrl.nets.model import seeded
+from fastrl.seeding import Stream, derive
+
+
+def _network(options: OnPolicyOptions, shape: tuple[int, ...], outputs: int, last_gain: float) -> nn.Module:
+    """Returns a built-in network. The critic of a user's policy network is an MLP."""
+    if options.net not in torsos.BUILT_IN:
+        return Mlp((math.prod(shape), *options.hidden, outputs), options.activation, last_gain=last_gain)
+    torso = torsos.BUILT_IN[str(options.net)](shape)
+    sizes = (torsos.width(torso, shape), *options.hidden, outputs)
+    return nn.Sequential(torso, Mlp(sizes, options.activation, last_gain=last_gain))
+
+
+class ActorCritic(Actor):
+    """A Gaussian or categorical policy, and a critic with a network of its own. Both read the encoder's output."""
+
+    def __init__(self, options: OnPolicyOptions, spec: Spec, backend: Backend, seed: int = 0) -> None:
+        super().__init__(options, spec, backend, seed)
+        self.groups = Groups(spec.action_groups, backend.device) if spec.action_groups else None
+        self.action_scale = ActionScale(spec, options.scale_actions, backend.device)
+        normalizer = Normalizer(spec.shape) if options.normalize else None
+        self.encode, shape = encoder_for(options.net, spec, backend, normalizer)
+        with seeded(derive(seed, "policy")):
+            if callable(options.net):
+                module = torsos.own_policy(options.net, shape, spec.action_size)
+            else:
+                module = _network(options, shape, spec.action_size, last_gain=0.01)
+        # The log standard deviations end the flat vector, so that every step on that vector includes them.
+        self.model = make_model(module, backend, extra=0 if self.groups else spec.action_size)
+        self.log_std = self.model.params[self.model.size :].fill_(options.log_std)
+        self.critic: Critic | None = None
+        if options.critic:
+            with seeded(derive(seed, "critic")):
+                self.critic = Critic(make_model(_network(options, shape, 1, last_gain=0.0), backend))
+
+    def distribution(self, outputs: Tensor, action_mask: Tensor | None, log_std: Tensor | None = None) -> Any:
+        """Returns the distribution of actions for the network's outputs, by default with the policy's `log_std`."""
+        if self.groups:
+            return Categorical(outputs, self.groups, action_mask)
+        return Gaussian(outputs, self.log_std if log_std is None else log_std)
+
+    def backward(self, by_outputs: Tensor, by_log_std: Tensor) -> Tensor:
+        """Sets and returns `model.grad`, from a gradient for the outputs of the last `forward` and for `log_std`."""
+        self.model.backward(by_outputs)
+        self.model.grad[self.model.size :] = by_log_std
+        return self.model.grad
+
+    def noise(self, stream: Stream, *shape: int) -> Tensor:
+        """Returns noise [*shape, outputs] that turns the greedy choice into a sample when added to the outputs."""
+        if self.groups:
+            return gumbel(stream, *shape, self.spec.action_size)
+        return stream.normal(*shape, self.spec.action_size) * self.log_std.exp()
+
+    def choose(self, scores: Tensor, action_mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Returns the best action for these outputs twice: as the distribution takes it, and as the env does."""
+        if not self.groups:
+            return scores, self.action_scale(scores)
+        action = self.groups.argmax(scores, action_mask)
+        return action, action[:, 0] if self.spec.discrete else action
+
+    def act(self, obs: Tensor, action_mask: Tensor | None = None) -> Tensor:
+        return self.choose(self.model(self.encode(obs)), action_mask)[1]
+
+    def sample(self, obs: Tensor, action_mask: Tensor | None, stream: Stream) -> Tensor:
+        return self.choose(self.model(self.encode(obs)) + self.noise(stream, len(obs)), action_mask)[1]
+
+    def probabilities(self, obs: Tensor, action_mask: Tensor | None = None) -> Tensor:
+        if not self.groups:
+            raise UsageError(
+                "This policy has continuous actions, so it has no action probabilities. "
+                "To sample from it, use act(..., deterministic=False)."
+            )
+        return self.distribution(self.model(self.encode(obs)), action_mask).probabilities()
+
+    def value(self, obs: Tensor, action_mask: Tensor | None = None) -> Tensor:
+        if self.critic:
+            return self.critic(self.encode(obs))
+        if self.options.critic:
+            raise UsageError(
+                "This policy has no value function, because an earlier version of fastrl saved it without its critic. "
+                "Resume its run with a larger budget, and the new policy will have one."
+            )
+        raise UsageError("This policy has no value function, because it was trained with critic=False.")
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {"encoder": self.encode.state_dict(), "model": self.model.state_dict()}
+        return state | ({"critic": self.critic.state_dict()} if self.critic else {})
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.encode.load_state_dict(state.get("encoder", {}))
+        self.model.load_state_dict(state["model"])
+        if self.critic and "critic" in state:
+            self.critic.load_state_dict(state["critic"])
+        else:  # policies of format 1 hold no critic
+            self.critic = None

@@ -1,0 +1,231 @@
+"""The loop of an on-policy agent: collect a batch, estimate advantages, improve the policy and fit the critic."""
+
+import math
+from abc import abstractmethod
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastrl import kernels
+from fastrl.agents.api import Agent, Context
+from fastrl.agents.onpolicy import maths
+from fastrl.agents.onpolicy.actor import ActorCritic
+from fastrl.agents.onpolicy.critic import CriticTrainer
+from fastrl.agents.onpolicy.options import OnPolicyOptions
+from fastrl.agents.onpolicy.rollout import Collector, Rollout
+from fastrl.agents.onpolicy.sgd import MinibatchSgd
+from fastrl.backend.distributed import Average
+from fastrl.backend.machine import require_memory
+from fastrl.errors import Diverged, RunError
+from fastrl.nets.inputs import Normalizer
+from fastrl.nets.optim import Optimizer
+
+_LARGEST_WEIGHT = 1e9  # only a runaway optimizer gets this far
+_LARGEST_LOG_STD = 40  # beyond this, float32 cannot hold the variance or its inverse
+
+
+class Batch(NamedTuple):
+    """The steps to learn from, flat."""
+
+    inputs: Tensor  # [B, ...] encoded observations
+    action_mask: Tensor | None  # [B, outputs] bool
+    outputs: Tensor  # [B, outputs] of the policy that acted
+    action: Tensor  # [B, width]
+    value: Tensor  # [B] the critic's estimate, or zeros without one
+    advantage: Tensor  # [B]
+
+    def take(self, rows: Tensor) -> "Batch":
+        """Returns the steps that `rows` indexes."""
+        return Batch._make(None if field is None else field[rows] for field in self)
+
+
+class OnPolicyAgent(Agent):
+    """A subclass implements `improve`, and sets `critic_trainer` if the actor has a critic."""
+
+    Actor = ActorCritic
+    supports_action_mask = True
+    supports_ranks = True
+    name: ClassVar[str]
+    rate_flags: ClassVar[str]  # what to lower if training diverges
+    actor: ActorCritic
+
+    def __init__(self, options: OnPolicyOptions, context: Context) -> None:
+        super().__init__(options, context)
+        self.precision = context.float_precision(self.name)
+        spec, backend, fixed_size = context.spec, context.backend, context.source.fixed_size
+        self.ranks = context.ranks
+        num_envs = fixed_size or len(self.ranks.share(context.num_envs, "envs"))
+        self._all_envs = context.num_envs * (self.ranks.size if fixed_size else 1)
+        length = -(-options.batch_steps // self._all_envs)
+        step_bytes = 24 * math.prod(spec.shape) + 16 * (sum(options.hidden) + 2 * spec.action_size)
+        size = length * (num_envs * step_bytes + 5000)
+        require_memory(size, backend.device, "A batch", "Lower --batch-steps or --num-envs.")
+
+        # Small networks gain more from training side by side than from sharing out each product. Ranks cannot do that,
+        # because their exchanges must keep one order.
+        small = options.critic and options.net == "mlp" and backend.kernels
+        self._side_by_side = small and backend.threads > 1 and self.ranks.size == 1
+        self.threads = backend.threads // 2 if self._side_by_side else backend.threads
+        self.actor = ActorCritic(options, spec, backend.with_threads(self.threads), context.seed)
+        self.critic_trainer: CriticTrainer | None = None
+        self.stream = context.stream("explore")
+        self.env = context.make_env(num_envs, time_limit=options.episode_cap)
+        self.rollout = Rollout(length, self.env, self.env.reset())
+        self.collector = Collector(self.actor, self.env, self.rollout, self.phases)
+        self._report: dict[str, Any] = {}
+
+    def make_critic_trainer(self, epochs: int, minibatch: int, lr: float, **adam: float) -> CriticTrainer | None:
+        """Returns a trainer of the actor's critic, or None if it has none. `adam` goes to its `Optimizer`."""
+        if not (critic := self.actor.critic):
+            return None
+        optimizer = Optimizer("adam", critic.model.params, critic.model.grad, self.actor.backend, lr, **adam)
+        sgd = MinibatchSgd(optimizer, minibatch, self.context.stream("shuffle"), self.ranks)
+        return CriticTrainer(critic, sgd, epochs)
+
+    @abstractmethod
+    def improve(self, batch: Batch, average: Average) -> dict[str, Any]:
+        """Updates the policy on a batch with standardised advantages, and returns figures for the reports.
+
+        `average` turns a mean over this rank's steps into the mean over those of all ranks.
+        """
+
+    def iterate(self) -> None:
+        steps, totals = self.env.steps, self.env.episodes.totals.clone()
+        self.collect()
+        self.env.steps = steps + self.ranks.total(self.env.steps - steps)
+        self.learn()
+        self.check()
+        episodes, returns, lengths = self.ranks.sum(self.env.episodes.totals - totals)[:3].tolist()
+        self._report["batch_episodes"] = episodes
+        self._report["batch_return"] = returns / episodes if episodes else math.nan
+        self._report["batch_length"] = lengths / episodes if episodes else math.nan
+
+    def collect(self) -> None:
+        """Fills the rollout with steps of the present policy."""
+        self.phases.enter("act")
+        if not self.actor.critic:  # only whole episodes count, and none may have begun under an older policy
+            self.rollout.begin_at(self.env.reset(), self.env.action_mask)
+        self.rollout.wrap_around()
+        self.collector.collect(self.actor.noise(self.stream, *self.rollout.done.shape))
+
+    def learn(self) -> None:
+        """Updates the policy, the critic and the observation statistics from the rollout."""
+        self.phases.enter("advantages")
+        # An untrained policy all but ignores its inputs, so their units may change under it. Later they change only
+        # after the update, which must see the inputs that the policy acted on.
+        normalizer = next((part for part in self.actor.encode.modules() if isinstance(part, Normalizer)), None)
+        untrained = normalizer is not None and not self.updates and not normalizer.count
+        if untrained:
+            self._update_normalizer()
+        batch = self.batch()
+        average = self.ranks.averaging(len(batch.inputs))
+        report: dict[str, Any] = {"explained_variance": math.nan}
+
+        def improve_policy() -> None:
+            report.update(self.improve(batch._replace(advantage=maths.standardize(batch.advantage, average)), average))
+            self.phases.enter("critic")
+
+        def fit_critic() -> None:
+            if self._side_by_side and torch.get_num_threads() != self.threads:  # each thread has its own count
+                torch.set_num_threads(self.threads)
+            if self.critic_trainer:
+                explained = self.critic_trainer.fit(batch.inputs, batch.value, batch.advantage, average)
+                report["explained_variance"] = explained
+
+        if self._side_by_side:
+            kernels.parallel(lambda part: (improve_policy, fit_critic)[part](), 2)
+        else:
+            improve_policy()
+            fit_critic()
+        self.phases.enter("normalise")
+        if normalizer is not None and not untrained:
+            self._update_normalizer()
+        self._report = report
+        self.updates += 1
+
+    def _update_normalizer(self) -> None:
+        encoder: Any = self.actor.encode
+        seen = self.rollout.obs[1:]
+        encoder.merge(len(seen) * self._all_envs, self.ranks.sum(encoder.sums(seen.flatten(0, 1))))
+
+    def batch(self) -> Batch:
+        """Returns the rollout's usable steps, with their advantages."""
+        options, rollout, encode, critic = self.options, self.rollout, self.actor.encode, self.actor.critic
+        inputs, usable = encode(rollout.obs.flatten(0, 1)), rollout.valid
+        if critic:
+            values = critic(inputs).view(-1, self.env.num_envs)
+            value, next_value, lam = values[:-1], values[1:], options.gae_lambda
+            if (timeout := rollout.done & ~rollout.terminated).any():
+                next_value = next_value.masked_scatter(timeout, critic(encode(rollout.final_obs[timeout])))
+        else:
+            value = next_value = torch.zeros_like(rollout.reward)
+            lam, finished = 1.0, maths.in_finished_episode(rollout.done)
+            usable = finished if usable is None else usable & finished
+        advantage = maths.advantages(
+            rollout.reward, value, next_value, rollout.terminated, rollout.done, options.gamma, lam, self.actor.backend
+        )
+        batch = Batch(
+            inputs=inputs[: value.numel()],
+            action_mask=None if rollout.action_mask is None else rollout.action_mask[:-1].flatten(0, 1),
+            outputs=rollout.outputs.flatten(0, 1),
+            action=rollout.action.flatten(0, 1),
+            value=value.flatten(),
+            advantage=advantage.flatten(),
+        )
+        if usable is None:
+            return batch
+        if not usable.any():
+            cause = "The envs did nothing but reset" if critic else "No episode finished"
+            raise RunError(
+                f"{cause} in a batch of {len(usable):,} steps for each env, which leaves nothing to learn from. "
+                f"Raise --batch-steps or lower --num-envs{'' if critic else ', or set --episode-cap'}."
+            )
+        return batch.take(usable.flatten())
+
+    def update_again(self) -> None:
+        self.learn()
+
+    def metrics(self) -> dict[str, float]:
+        return self.env.episodes.metrics() | {name: float(value) for name, value in self._report.items()}
+
+    def check(self) -> None:
+        actor, critic = self.actor, self.actor.critic
+        scaled = [actor.model.params / _LARGEST_WEIGHT, actor.log_std / _LARGEST_LOG_STD]
+        if critic:  # its last layer and its units follow the rewards, and need only be finite
+            scaled += [critic.model.params[: critic.hidden_size] / _LARGEST_WEIGHT]
+            scaled += [0 * critic.model.params[critic.hidden_size :], 0 * critic.units]
+        if not torch.cat(scaled).abs().max() < 1:
+            raise self.diverged()
+
+    def diverged(self) -> Diverged:
+        """Returns the error that ends a run whose weights have gone bad."""
+        return Diverged(
+            f"Training diverged at step {self.env.steps:,}: the weights or their gradients have overflowed. "
+            f"Lower {self.rate_flags}, or look for a huge reward or observation."
+        )
+
+    def start_from(self, actor_state: dict[str, Any]) -> None:
+        """Takes over the policy, its normalizer and, if it was saved with one, its critic."""
+        self.actor.load_state_dict(self.actor.state_dict() | actor_state)
+
+    def state_dict(self) -> dict[str, Any]:
+        state = super().state_dict() | {"ranks": self.ranks.size, "stream": self.stream.state_dict()}
+        return state | ({"critic": self.critic_trainer.sgd.state_dict()} if self.critic_trainer else {})
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        # In format 1 the critic's weights lie beside its optimizer, and not in the actor.
+        self.actor.load_state_dict({"critic": state.get("critic")} | state["actor"])
+        if self.critic_trainer:
+            self.critic_trainer.sgd.load_state_dict(state["critic"])
+        for name in ("stream", *self.saved):
+            getattr(self, name).load_state_dict(state[name])
+        self.updates = state["updates"]
+        if state.get("ranks", 1) == self.ranks.size == 1:
+            obs = self.env.load_state_dict(state["env"])
+        else:  # only rank 0's envs and random numbers were saved
+            obs, log = None, self.env.episodes
+            self.env.resume_at(state["env"]["steps"])
+            log.load_state_dict(state["env"]["episodes"] | {"running": log.running})
+            self.stream.branch(self.ranks.rank)
+        self.rollout.begin_at(self.env.reset() if obs is None else obs, self.env.action_mask)

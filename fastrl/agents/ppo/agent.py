@@ -1,0 +1,85 @@
+"""The PPO agent (arXiv 1707.06347): several epochs of Adam on each batch's clipped surrogate."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastrl.agents.api import Context
+from fastrl.agents.onpolicy.agent import Batch, OnPolicyAgent
+from fastrl.agents.onpolicy.options import decay
+from fastrl.agents.onpolicy.sgd import MinibatchSgd
+from fastrl.agents.ppo.loss import Figures, clipped_loss
+from fastrl.agents.ppo.options import PpoOptions
+from fastrl.backend.distributed import Average
+from fastrl.nets.optim import Optimizer
+
+_ADAM_EPS = 1e-5  # as in the authors' code
+
+
+class PpoAgent(OnPolicyAgent):
+    Options = PpoOptions
+    name = "ppo"
+    rate_flags = "--lr"
+    saved = ("sgd",)
+
+    def __init__(self, options: PpoOptions, context: Context) -> None:
+        super().__init__(options, context)
+        model, adam = self.actor.model, {"eps": _ADAM_EPS, "clip_norm": options.clip_norm}
+        optimizer = Optimizer("adam", model.params, model.grad, self.actor.backend, options.lr, **adam)
+        self.sgd = MinibatchSgd(optimizer, options.minibatch, context.stream("minibatches"), self.ranks)
+        self._critic_lr = options.lr if options.critic_lr is None else options.critic_lr
+        self.critic_trainer = self.make_critic_trainer(
+            options.critic_epochs or options.epochs, options.critic_batch or options.minibatch, self._critic_lr, **adam
+        )
+        self.epoch = context.backend.graphs(self._epoch, trains=True) if self.ranks.size == 1 else self._epoch
+
+    def learn(self) -> None:
+        factor = decay(self.env.steps, self.options.lr_hold)
+        self.sgd.optimizer.lr.fill_(factor * self.options.lr)
+        if self.critic_trainer:
+            self.critic_trainer.sgd.optimizer.lr.fill_(factor * self._critic_lr)
+        super().learn()
+
+    def improve(self, batch: Batch, average: Average) -> dict[str, Any]:
+        self.phases.enter("policy")
+        old_log_prob = self.actor.distribution(batch.outputs, batch.action_mask).log_prob(batch.action)
+        epochs = 0
+        while epochs < self.options.epochs:
+            figures = Figures(*average(self.epoch(old_log_prob, *batch)))
+            epochs += 1
+            if self.options.target_kl and figures.kl > self.options.target_kl:
+                break
+        return figures._asdict() | {"epochs": epochs}
+
+    def _epoch(self, old_log_prob: Tensor, *fields: Any) -> Tensor:
+        """Makes one pass over a batch, and returns the means of its `Figures`.
+
+        It takes the batch's fields one by one, because a captured function takes only tensors.
+        """
+        actor, options, batch = self.actor, self.options, Batch(*fields)
+        totals = old_log_prob.new_zeros(len(Figures._fields))
+
+        def backward(rows: Tensor, weight: float) -> None:
+            steps = batch.take(rows)
+
+            def loss(outputs: Tensor, log_std: Tensor) -> tuple[Tensor, Tensor]:
+                new = actor.distribution(outputs, steps.action_mask, log_std)
+                log_ratio = new.log_prob(steps.action) - old_log_prob[rows]
+                figures = clipped_loss(log_ratio, steps.advantage, new.entropy(), options.clip, options.entropy_bonus)
+                return weight * figures.policy_loss.sum(), torch.stack(figures).sum(1)
+
+            leaves = [actor.model.forward(steps.inputs).requires_grad_(), actor.log_std.clone().requires_grad_()]
+            with torch.enable_grad():
+                total, sums = loss(*leaves)
+            actor.backward(*torch.autograd.grad(total, leaves, materialize_grads=True))
+            actor.model.forget()
+            totals.add_(sums.detach())
+
+        self.sgd.epoch(len(old_log_prob), backward)
+        return totals / len(old_log_prob)
+
+    def check(self) -> None:
+        super().check()
+        if self.sgd.optimizer.skipped:
+            raise self.diverged()

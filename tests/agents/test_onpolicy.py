@@ -1,0 +1,116 @@
+"""What trpo and ppo share: collection, advantages, the critic and the actor."""
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import tensor
+
+import fastrl
+from fastrl import RunError
+from fastrl.agents.onpolicy import maths
+from fastrl.backend import CPU, TORCH_CPU
+from tests.toys import MODES, Counter, Faulty, agent_of, vector
+
+
+@pytest.mark.parametrize(
+    ("terminated", "done", "expected"),
+    [(False, True, [2.168, 1.52, 0.8]), (False, False, [2.168, 1.52, 0.8]), (True, True, [0.71, -0.1, -1])],
+)
+def test_advantages_at_a_timeout_an_edge_and_a_termination(either_path, terminated, done, expected):
+    flags = [tensor([[False], [False], [last]]) for last in (terminated, done)]
+    two = torch.full((3, 1), 2.0)
+    assert maths.advantages(torch.ones(3, 1), two, two, *flags, 0.9, 1, either_path)[:, 0].tolist() == pytest.approx(
+        expected, abs=1e-6
+    )
+
+
+@given(st.integers(1, 20), st.integers(1, 5))
+def test_the_scan_kernel_matches_torch(steps, envs):
+    terms, carry = torch.randn(steps, envs), torch.rand(steps, envs)
+    plain = maths.discounted_sums(terms.clone(), carry, TORCH_CPU)
+    torch.testing.assert_close(maths.discounted_sums(terms, carry, CPU), plain)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(("truncate", "last"), [(True, 37 - 30), (False, 1 - 30)])
+def test_no_reset_row_is_learned_from_and_a_timeout_keeps_its_observation(mode, truncate, last):
+    steps = 8 if mode == AutoresetMode.NEXT_STEP else 6
+    with agent_of("trpo", vector(mode, {"truncate": truncate}), batch_steps=steps, gamma=0.9, gae_lambda=0) as agent:
+        agent.actor.critic = lambda x: 10 * (x[:, 0] + 1)
+        agent.collect()
+        batch = agent.batch()
+    assert batch.inputs[:, 0].tolist() == [0, 1, 2] * 2
+    assert batch.advantage.tolist() == pytest.approx([9, 8, last] * 2)
+
+
+def test_without_a_critic_only_whole_episodes_of_this_policy_count():
+    with agent_of("trpo", Counter, preset="classic", num_envs=1, batch_steps=8, gamma=0.5, normalize=False) as agent:
+        for _ in range(2):
+            agent.iterate()
+            batch = agent.batch()
+            assert batch.inputs[:, 0].tolist() == [0, 1, 2] * 2 and batch.advantage.tolist() == [1.75, 1.5, 1] * 2
+        assert {"batch_episodes": 2, "batch_return": 3, "batch_length": 3}.items() <= agent.metrics().items()
+    with (
+        agent_of("trpo", "Pendulum-v1", critic=False, batch_steps=64) as agent,
+        pytest.raises(RunError, match="No episode"),
+    ):
+        agent.iterate()
+
+
+@pytest.mark.parametrize("backend", ["native", "envpool", "gymnasium"])
+def test_the_episode_cap_is_a_timeout(backend):
+    with agent_of("trpo", "Pendulum-v1", backend=backend, num_envs=2, batch_steps=40, episode_cap=5) as agent:
+        agent.iterate()
+    assert agent.metrics()["batch_length"] == 5 and not agent.rollout.terminated.any()
+
+
+def test_the_env_gets_the_clipped_action_and_the_update_the_sample(either_path):
+    bounds = spaces.Box(np.float32([0, -3]), np.float32([5, -1]))
+    with agent_of("trpo", lambda: Counter(action_space=bounds), num_envs=1, batch_steps=2) as agent:
+        env = agent.env._envs.envs[0]
+        agent.actor.model.params.zero_()
+        agent.actor.noise = lambda *_: tensor([[[9.0, -9]], [[0.2, 0.5]]])
+        agent.collect()
+    assert np.array(env.actions).tolist() == [[5, -3], [3, -1.5]]
+    torch.testing.assert_close(agent.batch().action, tensor([[9, -9], [0.2, 0.5]]))
+
+
+def test_the_normaliser_is_saved_and_acting_leaves_it_alone():
+    class Swing(Counter):
+        def step(self, action):
+            _, *rest = super().step(action)
+            return np.float32([90 + 20 * (self.count % 2)]), *rest
+
+    run = fastrl.train("trpo", lambda: Swing(length=200), steps=1, num_envs=2, batch_steps=20, quiet=True)
+    policy = fastrl.load(run.path)
+    policy.act(np.full((50, 1), 900))
+    assert float(policy._actor.encode(tensor([[110.0]]))) == pytest.approx(1.0, abs=1e-5)
+
+
+def test_the_critic_fits_returns_of_any_size():
+    with agent_of("trpo", "Pendulum-v1", critic_epochs=20) as agent:
+        critic, x = agent.actor.critic, torch.randn(1024, 3)
+        returns = 5000 + 1000 * x[:, 0].tanh()
+        explained = [agent.critic_trainer.fit(x, critic(x), returns - critic(x)) for _ in range(2)]
+    assert explained == pytest.approx([0, 1], abs=0.02) and (critic(x) - returns).abs().mean() < 50
+    before = critic(x)
+    critic.change_units(*torch.var_mean(returns / 7), 0)
+    torch.testing.assert_close(critic(x), before, rtol=1e-4, atol=0)
+
+
+def test_a_nan_stops_the_run_and_the_last_good_policy_is_kept():
+    options = {
+        "env": lambda: Faulty("observation", after=25),
+        "num_envs": 2,
+        "batch_steps": 20,
+        "eval_every": 0,
+        "quiet": True,
+    }
+    good = fastrl.train("trpo", steps=40, **options)
+    with pytest.raises(RunError, match=r"Env 0 of .* NaN .* step 48"):
+        fastrl.train("trpo", out="run", **options)
+    assert fastrl.load("run")._actor.model.params.equal(fastrl.load(good.path)._actor.model.params)
