@@ -2,15 +2,28 @@
 
 from typing import NamedTuple
 
+RELEASE = "83162b8"
+
 
 class Side(NamedTuple):
     label: str
     function: str  # under this package
     arguments: dict
+    release: bool = False  # whether it runs the last release in place of this checkout
+    avx2: bool = False  # whether its compiler is held to AVX2
 
     @property
     def key(self):
-        return f"{self.function}({', '.join(f'{name}={value!r}' for name, value in self.arguments.items())})"
+        call = f"{self.function}({', '.join(f'{name}={value!r}' for name, value in self.arguments.items())})"
+        return call + f" at {RELEASE}" * self.release + " with AVX2" * self.avx2
+
+    @property
+    def is_peer(self):
+        return self.function.startswith("peers.") or self.release
+
+    @property
+    def needs_jax(self):
+        return self.function.startswith("peers.compiled.")
 
 
 class Contest(NamedTuple):
@@ -22,12 +35,20 @@ class Contest(NamedTuple):
     aim: float | None = None  # for the ratio if there is another side, else for the figure itself
 
     @property
+    def sides(self):
+        return [side for side in (self.ours, self.other) if side]
+
+    @property
     def higher_is_better(self):
         return self.unit.endswith("/s") or self.unit == "% of bare"
 
 
 def ours(function, label="fastrl", **arguments):
     return Side(label, f"ours.{function}", arguments)
+
+
+def learning(function, **arguments):
+    return Side("fastrl", f"learning.{function}", arguments)
 
 
 def peer(label, function, **arguments):
@@ -38,14 +59,14 @@ def race(name, agent, env, score, aim, label, make, seeds, eval_every):
     """Against a Stable-Baselines3 agent. Both sides are evaluated equally often."""
     shared = {"env": env, "score": score, "seeds": seeds, "eval_every": eval_every}
     sides = (
-        ours("time_to_score", agent=agent, seconds=120, **shared),
+        learning("time_to_score", agent=agent, seconds=120, **shared),
         peer(label, "sb3.time_to_score", make=make, **shared),
     )
     return Contest(name, f"`{agent}`, {env} to {score:,}", "s", *sides, aim)
 
 
 def solo(name, agent, env, score, seeds, seconds, aim=None, note="", **options):
-    side = ours("time_to_score", agent=agent, env=env, score=score, seeds=seeds, seconds=seconds, **options)
+    side = learning("time_to_score", agent=agent, env=env, score=score, seeds=seeds, seconds=seconds, **options)
     return Contest(name, f"`{agent}`, {env} to {score:,}{note}", "s", side, None, aim)
 
 
@@ -87,12 +108,59 @@ def tenfold(title, option, small, aim=None, **shared):
     return Contest("tenfold", f"{title} {large.label}", "steps/s", large, small, aim)
 
 
-_ES_CLASSIC = ours("run_rate", agent="es", env="CartPole-v1", steps=2_000_000, preset="classic")
+def beside_rejax_dqn(name, title, aim, avx2=False, **options):
+    side = learning("rates", **_DQN | options, steps=300_000, eval_every=10_000)
+    other = peer("rejax, uniform", "compiled.rates", trainer="dqn")
+    return Contest(name, title, "steps/s", side._replace(avx2=avx2), other._replace(avx2=avx2), aim)
+
+
+def first_update(agent, env, label=None):
+    side = ours("first_update_seconds", agent=agent, env=env, cold=True)
+    other = label and peer(label, "compiled.startup_seconds", trainer=agent)
+    return Contest("cold-start", f"`{agent}`, {env}", "s", side, other, None if other else 20)
+
 
 # fmt: off
+_DQN = {
+    "agent": "dqn", "env": "CartPole-v1", "score": 475, "hidden": (64, 64), "dueling": True, "double": True,
+    "n_step": 1, "replay": "uniform", "capacity": 8000, "warmup_steps": 1000, "num_envs": 16, "batch_size": 64,
+    "replay_ratio": 8, "precision": "float32",
+}
+_PPO = learning(
+    "rates", agent="ppo", env="Pendulum-v1", steps=1_000_000, score=-200, eval_every=100_000, hidden=(64, 64),
+    activation="tanh", num_envs=32, batch_steps=4096, epochs=2, minibatch=256, precision="float32",
+)
+_TRPO = learning(  # the release's defaults
+    "rates", agent="trpo", env="Pendulum-v1", steps=300_000, score=-200, eval_every=30_000, hidden=(64, 64),
+    activation="tanh", num_envs=32, batch_steps=2048, critic_epochs=5, critic_batch=128, cg_iterations=10,
+    fisher_fraction=0.5,
+)
+_ES = learning("rates", agent="es", env="CartPole-v1", steps=10_000_000, score=475, eval_every=1_000_000,
+               preset="classic")
+_ES_CLASSIC = learning("rates", agent="es", env="CartPole-v1", steps=2_000_000, score=475, preset="classic")
+
 TABLES = {
+    "compiled": [
+        beside_rejax_dqn("dqn", "DQN, uniform replay", 3),
+        beside_rejax_dqn("dqn", "DQN, proportional replay", 2.25, replay="proportional"),
+        beside_rejax_dqn("dqn", "DQN, rank-based replay", 2.25, replay="rank"),
+        beside_rejax_dqn("avx2", "DQN, uniform replay, both held to AVX2", None, avx2=True),
+        Contest("sweep", "DQN, a sweep of 16 seeds", "steps/s",
+                learning("sweep_rate", **_DQN, steps=1_000_000, seeds=16, eval_every=50_000),
+                peer("rejax under vmap", "compiled.rates", trainer="dqn", seeds=16), 5),
+        Contest("ppo", "PPO, Pendulum", "steps/s", _PPO, peer("rejax", "compiled.rates", trainer="ppo"), 2.2),
+        Contest("es", "ES, CartPole", "steps/s", _ES, peer("evosax", "compiled.rates", trainer="es"), 5),
+        Contest("trpo", "TRPO, Pendulum", "steps/s", _TRPO, _TRPO._replace(label="the release", release=True), 2),
+    ],
+    "cold": [
+        first_update("dqn", "CartPole-v1", "rejax"),
+        first_update("ppo", "Pendulum-v1", "rejax"),
+        first_update("es", "CartPole-v1", "evosax"),
+        first_update("trpo", "Pendulum-v1"),
+        first_update("bootdqn", "Fruit-v0"),
+    ],
     "score": [
-        solo("fruit", "bootdqn", "Fruit-v0", 0.95, 5, 60, 25)._replace(
+        solo("fruit", "bootdqn", "Fruit-v0", 0.95, 5, 60, 50)._replace(
             other=peer("plain torch", "plain.fruit_seconds", seeds=3)),
         race("cartpole", "dqn", "CartPole-v1", 475, 10, "SB3", "dqn_cartpole", 5, 2000),
         solo("cartpole", "dqn", "CartPole-v1", 475, 5, 60, note=", envpool, rank", backend="envpool", replay="rank"),
@@ -145,8 +213,7 @@ TABLES = {
         Contest("timers", "Phase timers, on", "%", ours("timer_overhead", on=True), None, 2),
         Contest("timers", "Phase timers, off", "%", ours("timer_overhead", on=False)),
         Contest("startup", "`fastrl --help`", "s", ours("help_seconds"), None, 0.5),
-        Contest("startup", "Launch to first update, warm", "s", ours("startup_seconds", cold=False), None, 4),
-        Contest("startup", "Launch to first update, cold", "s", ours("startup_seconds", cold=True), None, 20),
+        Contest("startup", "Launch to first update, warm", "s", ours("warm_startup_seconds"), None, 4),
     ],
 }
 # fmt: on

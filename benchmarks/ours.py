@@ -1,7 +1,6 @@
 """fastrl's side of each comparison. Every function returns a list of samples."""
 
 import itertools
-import math
 import os
 import subprocess
 import sys
@@ -13,7 +12,6 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-import fastrl
 from fastrl.backend import CPU
 from fastrl.envs.base import Step
 from fastrl.envs.source import find
@@ -25,25 +23,6 @@ from fastrl.replay.storage import Layout, Storage
 from fastrl.runs import archive
 from fastrl.runs.build import build
 from fastrl.runs.config import resolve
-
-
-def _summary(agent, env, **options):
-    with tempfile.TemporaryDirectory() as out:
-        summary = fastrl.train(agent, env, out=out, device="cpu", quiet=True, **options).summary
-    print("   ", {key: summary[key] for key in ("seed", "env_steps", "train_seconds", "eval_return")}, flush=True)
-    return summary
-
-
-def time_to_score(agent, env, score, seeds, seconds, first_seed=0, **options):
-    """`train_seconds` of whole runs, the final save included."""
-    options |= {"target_return": score, "seconds": seconds}
-    runs = [_summary(agent, env, seed=first_seed + index, **options) for index in range(seeds)]
-    return [run["train_seconds"] if run["reached_target"] else math.inf for run in runs]
-
-
-def run_rate(agent, env, steps, **options):
-    """`steps_per_second` of whole runs."""
-    return [_summary(agent, env, steps=steps, seed=seed, **options)["steps_per_second"] for seed in range(5)]
 
 
 def case_rate(name, **scale):
@@ -222,14 +201,22 @@ with build(resolve(sys.argv[1], {"env": sys.argv[2]})) as (_, agent):
 """
 
 
-def startup_seconds(cold):
-    """From launching Python to the end of the first update, for the slowest agent. Cold: no kernel is compiled yet."""
-    times = []
-    for pair in (("dqn", "CartPole-v1"), ("bootdqn", "Fruit-v0"), ("trpo", "Pendulum-v1"), ("es", "CartPole-v1")):
-        with tempfile.TemporaryDirectory() as empty:
-            variables = {"NUMBA_CACHE_DIR": empty} if cold else {}
-            times.append(
-                [_process_seconds("-c", _FIRST_UPDATE, *pair, **variables) for _ in range(1 if cold else 2)][-1]
-            )
-    print("    dqn, bootdqn, trpo, es:", np.round(times, 1), flush=True)
-    return [max(times)]
+def first_update_seconds(agent, env, cold):
+    """From launching Python to the end of the first update. Cold means that no kernel has been compiled yet."""
+    with tempfile.TemporaryDirectory() as empty:
+        variables = {"NUMBA_CACHE_DIR": empty} if cold else {}
+        return [_process_seconds("-c", _FIRST_UPDATE, agent, env, **variables) for _ in range(1 if cold else 2)][-1:]
+
+
+def warm_startup_seconds():
+    """The slowest agent's time from launch to first update, once its kernels are compiled."""
+    envs = {
+        "dqn": "CartPole-v1",
+        "bootdqn": "Fruit-v0",
+        "trpo": "Pendulum-v1",
+        "ppo": "Pendulum-v1",
+        "es": "CartPole-v1",
+    }
+    times = {agent: first_update_seconds(agent, env, cold=False)[0] for agent, env in envs.items()}
+    print("   ", {agent: round(seconds, 1) for agent, seconds in times.items()}, flush=True)
+    return [max(times.values())]

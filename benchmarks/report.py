@@ -18,6 +18,8 @@ def _number(x):
 
 
 def _figure(samples, unit):
+    if unit == "steps/s" and (missed := samples.count(0)):
+        return f"{_number(median(samples))} {unit} ({missed} of {len(samples)} runs did not learn, and count as 0)"
     spread = f" ({_number(min(samples))} to {_number(max(samples))})" if len(samples) > 1 else ""
     return f"{_number(median(samples))} {unit}{spread}"
 
@@ -61,9 +63,9 @@ def fill(page, name, rows):
 
 
 def _chart(tables):
-    figure = Figure(figsize=(8, 6), layout="constrained")
+    figure = Figure(figsize=(8, 8), layout="constrained")
     axes, labels = figure.add_subplot(), []
-    for name, legend in (("score", "time to score"), ("work", "same work")):
+    for name, legend in (("compiled", "same work, compiled peers"), ("work", "same work"), ("score", "time to score")):
         contests = [contest for contest, *_ in tables[name] if contest.other]
         ratios = [ratio(contest, results) for contest, _, results in tables[name] if contest.other]
         bars = axes.barh(range(len(labels), len(labels) + len(ratios)), [r - 1 for r in ratios], left=1, label=legend)
@@ -80,12 +82,13 @@ def _chart(tables):
 
 def _latest(contest, by_cpu):
     """The last CPU on which every side was measured, if any."""
-    keys = {side.key for side in (contest.ours, contest.other) if side}
+    keys = {side.key for side in contest.sides}
     return [(contest, cpu, results) for cpu, results in by_cpu.items() if keys <= results.keys()][-1:]
 
 
 def write(by_cpu):
     tables = {name: [row for c in contests for row in _latest(c, by_cpu)] for name, contests in TABLES.items()}
     for name, measured in tables.items():
-        fill(DOCS / "performance.md", name, _table(measured))
+        if measured:
+            fill(DOCS / "performance.md", name, _table(measured))
     _chart(tables)

@@ -40,7 +40,7 @@ class Network(nn.Module):
 
 def fruit_seconds(seeds):
     use_better_threads(lambda: _train_fruit(0, steps=150))
-    return [_train_fruit(seed, steps=8000) for seed in range(seeds)]
+    return (_train_fruit(seed, steps=8000) for seed in range(seeds))
 
 
 def _train_fruit(seed, steps):
