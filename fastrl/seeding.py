@@ -2,6 +2,8 @@
 
 import math
 import zlib
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,13 +12,13 @@ from torch import Tensor
 from fastrl import kernels
 from fastrl.backend import Backend
 from fastrl.kernels import normal
-from fastrl.kernels.portable import mix, random_bits
+from fastrl.kernels.portable import mix, portable, random_bits
 
 _SUCCESSOR = -2  # the counter that yields a stream's next state; draws count from 0
 
 
 def seeds(seed: int, purpose: str, count: int) -> np.ndarray:
-    """`count` seeds below 2**31 (envpool's limit). Nearby seeds and other purposes give unrelated ones."""
+    """Returns `count` seeds below 2**31 (envpool's limit). Nearby seeds and other purposes give unrelated ones."""
     words = np.random.SeedSequence([seed, zlib.crc32(purpose.encode())]).generate_state(count)
     return (words >> 1).astype(np.int64)
 
@@ -28,42 +30,49 @@ def derive(seed: int, purpose: str) -> int:
 class Stream:
     """Random tensors from a state that is itself a tensor.
 
-    So the numbers stay fresh under graph replay, and a saved run goes on with the same ones on any device.
+    So the numbers stay fresh under graph replay, and a saved run goes on with the same ones on any device. On a kernel
+    backend, other kernels draw the very same numbers by passing `array` to the `fill_` functions of this module.
     """
 
     def __init__(self, seed: int, backend: Backend) -> None:
-        self._state = mix(torch.tensor([seed])).to(backend.device)
-        self._array = self._state.numpy() if backend.kernels else None
+        self._state, self._kernels = mix(torch.tensor([seed])).to(backend.device), backend.kernels
+        if backend.kernels:
+            self.array = self._state.numpy()
 
     def _next(self) -> Tensor:
         return self._state.copy_(random_bits(self._state, _SUCCESSOR))
+
+    def _filled(self, fill: Callable[..., None], dtype: type, shape: tuple[int, ...], *arguments: int) -> Tensor:
+        out: np.ndarray = np.empty(math.prod(shape), dtype)
+        fill(self.array, out, *arguments)
+        return torch.from_numpy(out.reshape(shape))
 
     def branch(self, index: int) -> None:
         """Leaves this stream for one of many that are unrelated to it and to each other."""
         self._state.copy_(random_bits(self._state, _SUCCESSOR - 1 - index))
 
     def integers(self, high: int, count: int) -> Tensor:
-        """int64 in [0, high), for `high` up to 2**31."""
-        if self._array is not None:
-            return torch.from_numpy(_integers(self._array, high, count))
-        return (random_bits(self._next(), torch.arange(count, device=self._state.device)) & 0xFFFFFFFF) * high >> 32
+        """Returns `count` int64 values in [0, high), for `high` up to 2**31."""
+        if self._kernels:
+            return self._filled(fill_integers, np.int64, (count,), high)
+        return _below(self._next(), torch.arange(count, device=self._state.device), high)
 
     def uniform(self, *shape: int) -> Tensor:
-        """float32 in [0, 1)."""
-        if self._array is not None:
-            return torch.from_numpy(_uniform(self._array, math.prod(shape)).reshape(shape))
+        """Returns float32 values in [0, 1)."""
+        if self._kernels:
+            return self._filled(fill_uniform, np.float32, shape)
         return (self.integers(2**24, math.prod(shape)) * 2.0**-24).view(shape)
 
     def normal(self, *shape: int) -> Tensor:
-        if self._array is None:
-            return normal.on_tensors(self._next(), 0, math.prod(shape)).view(shape)
-        out = np.empty(math.prod(shape), np.float32)
-        normal.fill(out, int(self._next()), 0)
-        return torch.from_numpy(out.reshape(shape))
+        """Returns standard Gaussian float32 values."""
+        if self._kernels:
+            return self._filled(fill_normal, np.float32, shape)
+        return normal.on_tensors(self._next(), 0, math.prod(shape)).view(shape)
 
     def permutation(self, count: int) -> Tensor:
+        """Returns the numbers below `count` in a random order."""
         keys = self.integers(2**31, count) << 32 | torch.arange(count, device=self._state.device)
-        return (keys.sort().values if self._array is None else torch.from_numpy(np.sort(keys.numpy()))) & 0xFFFFFFFF
+        return (torch.from_numpy(np.sort(keys.numpy())) if self._kernels else keys.sort().values) & 0xFFFFFFFF
 
     def state_dict(self) -> dict[str, Tensor]:
         return {"state": self._state}
@@ -72,18 +81,26 @@ class Stream:
         self._state.copy_(state["state"])
 
 
-@kernels.kernel
-def _integers(state: np.ndarray, high: int, count: int) -> np.ndarray:
-    state[0] = stream = random_bits(state[0], _SUCCESSOR)
-    out = np.empty(count, np.int64)
-    for i in range(count):
-        out[i] = (random_bits(stream, i) & 0xFFFFFFFF) * high >> 32
-    return out
+@portable
+def _below(key: Any, counter: Any, high: int) -> Any:
+    return (random_bits(key, counter) & 0xFFFFFFFF) * high >> 32
+
+
+@kernels.exact_kernel
+def fill_integers(state: np.ndarray, out: np.ndarray, high: int) -> None:
+    state[0] = key = random_bits(state[0], _SUCCESSOR)
+    for i in range(len(out)):
+        out[i] = _below(key, i, high)
+
+
+@kernels.exact_kernel
+def fill_uniform(state: np.ndarray, out: np.ndarray) -> None:
+    state[0] = key = random_bits(state[0], _SUCCESSOR)
+    for i in range(len(out)):
+        out[i] = _below(key, i, 2**24) * 2.0**-24
 
 
 @kernels.kernel
-def _uniform(state: np.ndarray, count: int) -> np.ndarray:
-    whole, out = _integers(state, 2**24, count), np.empty(count, np.float32)
-    for i in range(count):
-        out[i] = whole[i] * 2.0**-24
-    return out
+def fill_normal(state: np.ndarray, out: np.ndarray) -> None:
+    state[0] = key = random_bits(state[0], _SUCCESSOR)
+    normal.fill(out, key, 0)

@@ -1,4 +1,4 @@
-"""How numba kernels are compiled and spread over threads.
+"""How numba kernels are compiled, cached and spread over threads.
 
 A kernel replaces one step of an algorithm on the CPU. The same step written in torch serves every other device, and
 is the twin that the kernel is tested against.
@@ -7,32 +7,27 @@ is the twin that the kernel is tested against.
 import contextlib
 import functools
 import os
-import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
-from pathlib import Path
 from typing import Any
 
 import numba
 from numba.core.caching import FunctionCache
 
-Function = Callable[..., Any]
+from fastrl.kernels.fingerprint import fingerprint
 
-# numba checks cached code against the kernel's own file alone. These files hold helpers that others compile in.
-_PACKAGE = Path(__file__).parent.parent
-_HELPERS = [*sorted(_PACKAGE.glob("kernels/*.py")), _PACKAGE / "envs/tasks.py", _PACKAGE / "envs/native.py"]
-_HELPERS_DIGEST = zlib.crc32(b"".join(path.read_bytes() for path in _HELPERS))
+Function = Callable[..., Any]
 
 _FAST_MATH = {"reassoc", "contract", "nsz", "arcp"}
 
 
 class _Cache(FunctionCache):
     def _index_key(self, sig: Any, codegen: Any) -> tuple:
-        return (*super()._index_key(sig, codegen), _HELPERS_DIGEST)
+        return sig, codegen.magic_tuple(), fingerprint(self._py_func)
 
 
 def _compile(function: Function, **options: Any) -> Function:
-    compiled = numba.njit(function, nogil=True, error_model="numpy", **options)
+    compiled = numba.njit(function, nogil=True, error_model="numpy", no_cfunc_wrapper=True, **options)
     with contextlib.suppress(RuntimeError):  # no folder is writable, so every process compiles afresh
         compiled._cache = _Cache(function)
     return compiled
@@ -44,23 +39,34 @@ def kernel(function: Function) -> Function:
 
 
 def fast_kernel(function: Function) -> Function:
-    """A kernel whose sums may be reordered and fused, so that reductions vectorize. NaN still propagates."""
+    """Compiles a kernel whose sums may be reordered and fused, so that reductions vectorize. NaN still propagates."""
     return _compile(function, fastmath=_FAST_MATH)
 
 
 def lean_kernel(function: Function) -> Function:
-    """A fast kernel that allocates nothing, and so is spared atomic reference counts on the arrays it passes on."""
+    """Compiles a fast kernel that allocates nothing, which spares it reference counts on the arrays it passes on."""
     return _compile(function, fastmath=_FAST_MATH, _nrt=False)
 
 
+def exact_kernel(function: Function) -> Function:
+    """Compiles a kernel that allocates nothing and keeps IEEE arithmetic."""
+    return _compile(function, fastmath=False, _nrt=False)
+
+
+def helper(function: Function) -> Function:
+    """Compiles a lean kernel that only other kernels call. Having no Python entry point, it compiles sooner."""
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+    return numba.njit(function, error_model="numpy", fastmath=_FAST_MATH, **options)
+
+
 def inline(function: Function) -> Function:
-    """A helper that is compiled into its callers."""
+    """Marks a small helper that is copied into its callers, and so takes on their arithmetic."""
     return numba.njit(function, inline="always", error_model="numpy")
 
 
 @functools.cache
 def _workers(pid: int) -> ThreadPoolExecutor:
-    """One pool for each process: threads do not survive a fork. It starts them on demand, so calls may nest."""
+    """Threads do not survive a fork, so each process has its own pool. It starts them on demand, so calls may nest."""
     return ThreadPoolExecutor(4096, thread_name_prefix="fastrl")
 
 

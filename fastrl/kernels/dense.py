@@ -9,50 +9,56 @@ from torch import Tensor
 
 from fastrl.backend import Backend
 from fastrl.kernels import fast_kernel, inline, lean_kernel
-from fastrl.kernels.simd import NARROW, WIDE, add_scaled, load, store
+from fastrl.kernels.simd import NARROW, WIDE, add_scaled, load, store, sum_lanes
+from fastrl.kernels.tiles import product_tile, transpose_tile
 
 ACTIVATIONS = ("relu", "tanh", "selu")  # kernels take an index into this
 RELU, TANH, SELU = range(3)
 _SELU_SCALE, _SELU_FLOOR = f32(1.0507009873554805), f32(-1.7580993408473766)
 
-
-def _strip(lanes: int) -> Callable[..., None]:
-    @inline
-    def strip(out: np.ndarray, base: np.ndarray, a: np.ndarray, b: np.ndarray, j: int, count: int) -> None:
-        """Columns `j` to `j + count` of the product, four rows at a time. A short last tile repeats its last row."""
-        last, base_last = len(out) - 1, len(base) - 1
-        for i0 in range(0, len(out), 4):
-            i1, i2, i3 = min(i0 + 1, last), min(i0 + 2, last), min(i0 + 3, last)
-            sum0 = load(base, min(i0, base_last), j, count if len(base) else 0, lanes)
-            sum1 = load(base, min(i1, base_last), j, count if len(base) else 0, lanes)
-            sum2 = load(base, min(i2, base_last), j, count if len(base) else 0, lanes)
-            sum3 = load(base, min(i3, base_last), j, count if len(base) else 0, lanes)
-            for k in range(len(b)):
-                row = load(b, k, j, count, lanes)
-                sum0 = add_scaled(sum0, a[i0, k], row)
-                sum1 = add_scaled(sum1, a[i1, k], row)
-                sum2 = add_scaled(sum2, a[i2, k], row)
-                sum3 = add_scaled(sum3, a[i3, k], row)
-            store(out, i0, j, count, sum0)
-            store(out, i1, j, count, sum1)
-            store(out, i2, j, count, sum2)
-            store(out, i3, j, count, sum3)
-
-    return strip
-
-
-_wide_strip, _narrow_strip = _strip(WIDE), _strip(NARROW)
+_WIDE_ROWS = 4 if WIDE == 64 else 6  # so that a tile's sums fill most of the registers
+_NARROW_ROWS = 8  # enough independent sums to hide the latency of an addition
+_wide_tile, _narrow_tile = product_tile(_WIDE_ROWS, WIDE), product_tile(_NARROW_ROWS, NARROW)
+_row_tile = product_tile(1, WIDE)
 
 
 @lean_kernel
 def _matmul(out: np.ndarray, base: np.ndarray, a: np.ndarray, b: np.ndarray) -> None:
-    columns, j = out.shape[1], 0
-    while columns - j >= WIDE:
-        _wide_strip(out, base, a, b, j, WIDE)
-        j += WIDE
-    while j < columns:
-        _narrow_strip(out, base, a, b, j, min(NARROW, columns - j))
-        j += NARROW
+    rows, columns = out.shape
+    whole = columns - columns % WIDE
+    for j in range(0, whole, WIDE):
+        if rows == 1:
+            _row_tile(out, base, a, b, 0, j, WIDE)
+            continue
+        for i in range(0, rows, _WIDE_ROWS):
+            _wide_tile(out, base, a, b, i, j, WIDE)
+    for j in range(whole, columns, NARROW):
+        for i in range(0, rows, _NARROW_ROWS):
+            _narrow_tile(out, base, a, b, i, j, min(NARROW, columns - j))
+
+
+@lean_kernel
+def transpose(out: np.ndarray, source: np.ndarray) -> None:
+    """Sets `out` to the transpose of `source`. The rows of both are contiguous."""
+    rows, columns = source.shape
+    for i in range(0, rows, NARROW):
+        for j in range(0, columns, NARROW):
+            transpose_tile(out, source, i, j, min(NARROW, rows - i), min(NARROW, columns - j))
+
+
+@lean_kernel
+def add_dots(out: np.ndarray, base: np.ndarray, a: np.ndarray, b: np.ndarray) -> None:
+    """Sets `out` to `base + a @ b.T`, where `base` has one row or all. With few columns this beats `matmul`."""
+    inner = a.shape[1]
+    for i in range(len(out)):
+        for j in range(len(b)):
+            total, k = load(a, i, 0, 0, NARROW), 0
+            while k + NARROW <= inner:
+                total = add_scaled(total, load(a, i, k, NARROW, NARROW), load(b, j, k, NARROW, NARROW))
+                k += NARROW
+            if k < inner:
+                total = add_scaled(total, load(a, i, k, inner - k, NARROW), load(b, j, k, inner - k, NARROW))
+            out[i, j] = base[np.uint64(min(i, len(base) - 1)), j] + sum_lanes(total)
 
 
 @numba.extending.intrinsic
@@ -61,7 +67,8 @@ def _strided(_: object, matrix: numba.types.Array) -> tuple:
     loose = numba.types.Array(numba.float32, 2, "A")
 
     def generate(context, builder, signature, args):  # type: ignore[no-untyped-def]
-        context.nrt.incref(builder, loose, args[0])
+        if context.enable_nrt:
+            context.nrt.incref(builder, loose, args[0])
         return args[0]
 
     return loose(loose), generate
@@ -144,9 +151,9 @@ def add_matvec(
 
 @inline
 def horner(x: f32, coefficients: tuple) -> f32:
-    """The polynomial with these coefficients, highest power first."""
-    total = f32(0)
-    for coefficient in coefficients:
+    """Returns the polynomial with these coefficients, highest power first."""
+    total = coefficients[0]
+    for coefficient in coefficients[1:]:
         total = total * x + coefficient
     return total
 
@@ -156,11 +163,24 @@ _EXP_SERIES = tuple(f32(1 / factorial) for factorial in (720, 120, 24, 6, 2, 1, 
 
 @inline
 def exp(x: f32) -> f32:
-    """e**x as 2**n times a short series. Unlike libm's, it vectorizes."""
+    """Returns e**x as 2**n times a short series. Unlike libm's, it vectorizes."""
     x = f32(-80) if x < f32(-80) else f32(80) if x > f32(80) else x
     n = np.floor(x * f32(1.4426950408889634) + f32(0.5))
     power = np.int32((np.int32(n) + 127) << 23).view(f32)
     return power * horner(x - n * f32(0.6931471805599453), _EXP_SERIES)
+
+
+# A minimax fit of tanh(x) / x on [0, 9] by a ratio of polynomials in x squared.
+_TANH_ABOVE = tuple(map(f32, (1.3419887e-08, 2.0661319e-05, 0.0034989999, 0.13383983, 1.0)))
+_TANH_BELOW = tuple(map(f32, (7.804759e-07, 0.00032910443, 0.025890222, 0.46717304, 1.0)))
+
+
+@inline
+def tanh(x: f32) -> f32:
+    """Returns tanh(x) to within a few roundings, in half the operations that a form with `exp` takes."""
+    x = f32(-9) if x < f32(-9) else x
+    x = f32(9) if x > f32(9) else x
+    return x * horner(x * x, _TANH_ABOVE) / horner(x * x, _TANH_BELOW)
 
 
 @lean_kernel
@@ -171,7 +191,7 @@ def activate(x: np.ndarray, kind: int) -> None:
             x[i] = f32(0) if x[i] < 0 else x[i]
     elif kind == TANH:
         for i in range(len(x)):
-            x[i] = f32(1) - f32(2) / (exp(x[i] + x[i]) + f32(1))
+            x[i] = tanh(x[i])
     else:
         for i in range(len(x)):
             negative = _SELU_FLOOR * (f32(1) - exp(x[i]))

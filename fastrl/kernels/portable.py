@@ -18,6 +18,7 @@ def _pair(on_tensors: Callable[..., Any], on_numbers: Callable[..., Any]) -> Cal
     def function(*args: Any) -> Any:
         return on_tensors(*args)
 
+    function.__wrapped__ = on_numbers  # type: ignore[attr-defined]  # so that it enters kernels' fingerprints
     overload(function, strict=False)(lambda *args: on_numbers)
     return function
 

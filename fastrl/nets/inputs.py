@@ -39,9 +39,9 @@ class Normalizer(Encoder):
     scale: Tensor
     shift: Tensor
 
-    def __init__(self, shape: tuple[int, ...], clip: float | None = 10.0) -> None:
+    def __init__(self, shape: tuple[int, ...], clip: float | None = 10.0, backend: Backend | None = None) -> None:
         super().__init__()
-        self.clip = clip
+        self.clip, self._kernels = clip, bool(backend and backend.kernels)
         for name, size in (("count", ()), ("mean", shape), ("variance", shape)):
             self.register_buffer(name, torch.zeros(size, dtype=torch.float64))
         self.register_buffer("scale", torch.ones(shape))
@@ -59,6 +59,10 @@ class Normalizer(Encoder):
 
         Where the statistics have size 1 and the observations more, each observation gives its average.
         """
+        if self._kernels and counted is None and obs.shape[1:] == self.mean.shape:
+            sums = np.zeros((2, self.mean.numel()))
+            _add_sums(obs.contiguous().numpy().reshape(len(obs), sums.shape[1]), self.mean.numpy().ravel(), sums)
+            return torch.from_numpy(sums).view(2, *self.mean.shape)
         centred = obs.double() - self.mean
         if counted is not None:
             centred *= counted.view(-1, *[1] * self.mean.ndim)
@@ -166,6 +170,15 @@ def encoder_for(
         encoder = (Foreground if net == "compact" else Blocks)(spec, backend, dtype)
         return encoder.to(backend.device), (16 * shape[0], shape[1] // 4, shape[2] // 4)
     return (normalizer or Encoder()).to(backend.device), shape
+
+
+@kernel
+def _add_sums(obs: np.ndarray, mean: np.ndarray, sums: np.ndarray) -> None:
+    for row in range(len(obs)):
+        for i in range(len(mean)):
+            centred = obs[row, i] - mean[i]
+            sums[0, i] += centred
+            sums[1, i] += centred * centred
 
 
 @kernel

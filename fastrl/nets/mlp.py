@@ -13,9 +13,9 @@ from fastrl import kernels
 from fastrl.backend import Backend
 from fastrl.backend.machine import CPU, require_memory
 from fastrl.kernels.dense import ACTIVATIONS
+from fastrl.kernels.simd import aligned
 from fastrl.nets import mlp_passes
 from fastrl.nets.model import Model
-from fastrl.nets.optim import Optimizer
 
 _WORK_PER_THREAD = 8_000_000  # multiply-adds; fewer do not repay waking a thread
 
@@ -76,67 +76,75 @@ class Mlp(nn.Module):
 
 
 class MlpModel(Model):
-    """Explicit derivatives from cached activations, each pass in one kernel. A large batch is spread over threads."""
+    """Explicit derivatives from cached activations, each pass in one kernel. A large batch is spread over threads.
+
+    Other kernels run the same passes on `net`, with a `workspace` of their own.
+    """
 
     def __init__(self, module: Mlp, backend: Backend, extra: int = 0) -> None:
         super().__init__(module, backend, extra=extra)
-        table = module.table()
-        self.net = (self.params.numpy(), table, ACTIVATIONS.index(module.activation))
-        self._hidden, self._outputs = int(table[:-1, 3].sum()), int(table[-1, 3])
-        self._no_tape = self._tape = np.empty((0, self._hidden), np.float32)
+        self.net = mlp_passes.Net(self.params.numpy(), module.table(), ACTIVATIONS.index(module.activation))
+        self.outputs = int(self.net.layers[-1, mlp_passes.WIDTH])
         self._grad = self.grad.numpy()[: self.size]
+        self._untaped = [self.workspace(0)]
+        self._taped: list[mlp_passes.Workspace] = []
+        self._x = np.empty((0, 0), np.float32)
 
-    def _parts(self, rows: int) -> int:
-        return 1 if rows * self.size < 2 * _WORK_PER_THREAD else self.backend.threads
+    def workspace(self, rows: int) -> mlp_passes.Workspace:
+        """Returns one thread's scratch memory, with room to record a forward pass over `rows` rows."""
+        return mlp_passes.Workspace.of(self.net, rows)
 
-    def _over_rows(self, pass_: Callable[..., None], shared: Sequence[np.ndarray], *by_row: np.ndarray) -> None:
-        """Runs a pass with the rows cut into one range for each entry of `shared`."""
-        if len(shared) == 1:
-            return pass_(*self.net, shared[0], *by_row)
-        size = -(-len(by_row[0]) // (len(shared) * mlp_passes.BLOCK)) * mlp_passes.BLOCK
-        cuts = [[array[part * size : (part + 1) * size] for array in by_row] for part in range(len(shared))]
-        kernels.parallel(lambda part: pass_(*self.net, shared[part], *cuts[part]), len(shared))
+    def _shares(self, rows: int) -> list[slice]:
+        """Cuts the rows into one range for each thread that they can keep busy."""
+        if rows * self.size < 2 * _WORK_PER_THREAD:
+            return [slice(0, rows)]
+        size = -(-rows // (self.backend.threads * mlp_passes.BLOCK)) * mlp_passes.BLOCK
+        return [slice(first, min(first + size, rows)) for first in range(0, rows, size)]
 
-    def _run(self, x: np.ndarray, tape: np.ndarray) -> Tensor:
-        out = np.empty((len(x), self._outputs), np.float32)
-        self._over_rows(mlp_passes.forward, [self._no_tape] * self._parts(len(x)), x, tape, out)
+    def _forward(self, x: np.ndarray, spaces: list[mlp_passes.Workspace], shares: list[slice]) -> Tensor:
+        out = np.empty((len(x), self.outputs), np.float32)
+        _spread(lambda part, rows: mlp_passes.forward(self.net, spaces[part], x[rows], out[rows]), shares)
         return torch.from_numpy(out)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._run(_rows(x), self._no_tape)
+        shares = self._shares(len(x))
+        self._untaped += [self.workspace(0) for _ in shares[len(self._untaped) :]]
+        return self._forward(_rows(x), self._untaped, shares)
 
     def forward(self, x: Tensor) -> Tensor:
+        if not self._taped or len(x) != len(self._x):
+            self._taped_shares = self._shares(len(x))
+            self._taped = [self.workspace(rows.stop - rows.start) for rows in self._taped_shares]
+            self._grads_by_share = [self._grad, *(aligned(self.size) for _ in self._taped[1:])]
         self._x = _rows(x)
-        if len(self._tape) != len(self._x):
-            self._tape = np.empty((len(self._x), self._hidden), np.float32)
-        return self._run(self._x, self._tape)
+        return self._forward(self._x, self._taped, self._taped_shares)
 
     def backward(self, grad_out: Tensor) -> None:
-        others = [np.empty_like(self._grad) for _ in range(1, self._parts(len(self._x)))]
-        self._over_rows(mlp_passes.backward, [self._grad, *others], self._x, self._tape, _rows(grad_out))
-        for other in others:
+        x, signal, spaces, grads = self._x, _rows(grad_out), self._taped, self._grads_by_share
+        _spread(
+            lambda part, rows: mlp_passes.backward(self.net, spaces[part], x[rows], signal[rows], grads[part]),
+            self._taped_shares,
+        )
+        for other in grads[1:]:
             self._grad += other
 
     def jvp(self, direction: Tensor) -> Tensor:
-        out = np.empty((len(self._x), self._outputs), np.float32)
-        self._over_rows(mlp_passes.jvp, [direction.numpy()] * self._parts(len(out)), self._x, self._tape, out)
+        x, change, out = self._x, direction.numpy(), np.empty((len(self._x), self.outputs), np.float32)
+        _spread(
+            lambda part, rows: mlp_passes.jvp(self.net, self._taped[part], x[rows], change, out[rows]),
+            self._taped_shares,
+        )
         return torch.from_numpy(out)
 
     def forget(self) -> None:
-        """The tape is a buffer that the next `forward` reuses."""
+        """Keeps the tape, which the next `forward` reuses."""
 
-    def regress(self, x: Tensor, targets: Tensor, batch: int, optimizer: Optimizer) -> None:
-        """Stays in numpy between kernels, which keeps the GIL free for another thread."""
-        inputs, wanted = _rows(x), _rows(targets)
-        tape, out = (np.empty((min(batch, len(inputs)), n), np.float32) for n in (self._hidden, self._outputs))
-        for first in range(0, len(inputs), batch):
-            rows = inputs[first : first + batch]
-            error = out[: len(rows)]
-            mlp_passes.forward(*self.net, self._no_tape, rows, tape, error)
-            error -= wanted[first : first + batch]
-            error /= len(rows)
-            mlp_passes.backward(*self.net, self._grad, rows, tape, error)
-            optimizer.step()
+
+def _spread(work: Callable[[int, slice], None], shares: list[slice]) -> None:
+    if len(shares) == 1:
+        work(0, shares[0])
+    else:
+        kernels.parallel(lambda part: work(part, shares[part]), len(shares))
 
 
 def _rows(x: Tensor) -> np.ndarray:

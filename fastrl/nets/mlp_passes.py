@@ -1,100 +1,156 @@
 """Forward, reverse and tangent passes through an MLP, a block of rows at a time so that activations stay in cache.
 
-`table` is `Mlp.table()`. In a flat vector a layer is an [inputs + 1, width] matrix whose last row is the bias. The
-tape keeps each block's hidden activations, layer after layer.
+In a flat vector, a layer is an [inputs + 1, width] matrix whose last row is the bias. A layer with several splits is
+that many independent layers side by side. The passes allocate nothing, so other kernels can call them cheaply.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
-from fastrl.kernels import fast_kernel
-from fastrl.kernels.dense import activate, matmul, scale_by_slope
+from fastrl.kernels import helper, inline, lean_kernel
+from fastrl.kernels.dense import activate, add_dots, matmul, scale_by_slope, transpose
+from fastrl.kernels.simd import aligned, flat, view
 
-BLOCK = 128
-
-
-@fast_kernel
-def _matrix(flat: ndarray, offset: int, rows: int, columns: int) -> ndarray:
-    return flat[offset : offset + rows * columns].reshape(rows, columns)
+BLOCK = 64
+OFFSET, INPUTS, SPLITS, WIDTH = range(4)
+_THIN = 4  # a layer with so few outputs would leave most of a vector register idle, so it is computed transposed
 
 
-@fast_kernel
-def _affine(y: ndarray, x: ndarray, flat: ndarray, layer: ndarray, add: bool) -> None:
-    """`y = x @ weight + bias`, or with `add`, `y += x @ weight`."""
+class Net(NamedTuple):
+    params: ndarray
+    layers: ndarray  # [L, 4] parameter offset, inputs of each split, splits and width
+    activation: int
+
+
+class Workspace(NamedTuple):
+    """One thread's scratch memory."""
+
+    tape: ndarray  # [rows, hidden units] each block's activations, layer after layer
+    signals: ndarray  # [2, BLOCK * widest layer] take turns as a layer's input and output
+    transposed: ndarray  # the weights, each layer at its own offset
+    thin: ndarray  # one thin layer's weights or gradient, transposed
+    ones: ndarray  # [BLOCK]
+
+    @classmethod
+    def of(cls, net: Net, rows: int) -> "Workspace":
+        widths, fan_in = net.layers[:, WIDTH], net.layers[:, INPUTS].max()
+        tape, signals = aligned(max(rows, BLOCK), widths[:-1].sum()), aligned(2, BLOCK * widths.max())
+        return cls(tape, signals, aligned(len(net.params)), aligned(_THIN * fan_in), np.ones(BLOCK, np.float32))
+
+
+@helper
+def _affine(y: ndarray, x: ndarray, params: ndarray, layer: ndarray, thin: ndarray, add: int) -> None:
+    """Sets `y` to `x @ weight + bias`, or with `add`, adds `x @ weight` to it."""
     offset, inputs, splits, width = layer
-    matrix, part = _matrix(flat, offset, inputs + 1, width), width // splits
+    rows, part = len(y), width // splits
     for split in range(splits):
-        columns = slice(split * part, (split + 1) * part)
-        base = y[:, columns] if add else matrix[inputs:, columns]
-        matmul(y[:, columns], base, x[:, split * inputs : (split + 1) * inputs], matrix[:inputs, columns])
+        out = view(y, split * part, rows, part, width, 1)
+        own = view(x, split * inputs, rows, inputs, splits * inputs, 1)
+        weight = view(params, offset + split * part, inputs, part, width, 1)
+        base = out if add else view(weight, inputs * width, 1, part, 0, 1)
+        if part <= _THIN:
+            transposed = view(thin, 0, part, inputs, inputs, 1)
+            transpose(transposed, weight)
+            add_dots(out, base, own, transposed)
+        else:
+            matmul(out, base, own, weight)
 
 
-@fast_kernel
-def forward(params: ndarray, table: ndarray, kind: int, _: ndarray, x: ndarray, tape: ndarray, out: ndarray) -> None:
-    """An empty tape asks for outputs only."""
-    spare = np.empty((0 if len(tape) else min(BLOCK, len(x)), tape.shape[1]), np.float32)
+@inline
+def _block(array: ndarray, offset: int, rows: int, columns: int) -> ndarray:
+    return view(array, offset, rows, columns, columns, 1)
+
+
+@lean_kernel
+def forward(net: Net, space: Workspace, x: ndarray, out: ndarray) -> None:
+    """Sets `out` to the outputs for `x`. If the tape has room for all rows, it records them for the other passes."""
+    params, layers, activation = net
     for first in range(0, len(x), BLOCK):
-        h = x[first : first + BLOCK]
-        rows, record, at = len(h), (tape[first:] if len(tape) else spare).ravel(), 0
-        for index in range(len(table) - 1):
-            y = _matrix(record, at, rows, table[index, 3])
-            _affine(y, h, params, table[index], False)
-            activate(y.ravel(), kind)
+        rows = min(BLOCK, len(x) - first)
+        h = view(x, first * x.shape[1], rows, x.shape[1], x.shape[1], 1)
+        at = first * space.tape.shape[1] if len(x) <= len(space.tape) else 0
+        for index in range(len(layers)):
+            last, width = index == len(layers) - 1, layers[index, WIDTH]
+            y = _block(out, first * width, rows, width) if last else _block(space.tape, at, rows, width)
+            _affine(y, h, params, layers[index], space.thin, np.int64(0))
+            if not last:
+                activate(flat(y), activation)
             h, at = y, at + y.size
-        _affine(out[first : first + BLOCK], h, params, table[-1], False)
 
 
-@fast_kernel
-def backward(
-    params: ndarray, table: ndarray, kind: int, grad: ndarray, x: ndarray, tape: ndarray, grad_out: ndarray
-) -> None:
-    """Sets `grad` to the sum over rows of J' grad_out."""
-    transposed, ones = np.empty(len(params), np.float32), np.ones((1, BLOCK), np.float32)
-    for index in range(1, len(table)):
-        offset, inputs, _, width = table[index]
-        weight, flipped = _matrix(params, offset, inputs, width), _matrix(transposed, offset, width, inputs)
-        for tile in range(0, inputs, 16):
-            for j in range(width):
-                for i in range(tile, min(tile + 16, inputs)):
-                    flipped[j, np.uint64(i)] = weight[np.uint64(i), j]
-    for i in range(len(grad)):
-        grad[i] = 0
-    signals = np.empty((2, min(BLOCK, len(x)) * table[:, 3].max()), np.float32)
-    for first in range(0, len(x), BLOCK):
-        signal = grad_out[first : first + BLOCK]
-        rows, record = len(signal), tape[first:].ravel()
-        at = rows * tape.shape[1]
-        for index in range(len(table) - 1, -1, -1):
-            offset, inputs, splits, width = table[index]
-            at -= rows * inputs * splits
-            h = _matrix(record, at, rows, inputs * splits) if index else x[first : first + BLOCK]
-            total, flipped = _matrix(grad, offset, inputs + 1, width), _matrix(transposed, offset, width, inputs)
-            below, part = _matrix(signals[index % 2], 0, rows if index else 0, inputs * splits), width // splits
-            matmul(total[inputs:], total[inputs:], ones, signal)
-            for split in range(splits):
-                reads, writes = slice(split * inputs, (split + 1) * inputs), slice(split * part, (split + 1) * part)
-                matmul(total[:inputs, writes], total[:inputs, writes], h[:, reads].T, signal[:, writes])
-                matmul(below[:, reads], ones[:0], signal[:, writes], flipped[writes])
+@helper
+def _add_gradient(grad: ndarray, h: ndarray, signal: ndarray, layer: ndarray, space: Workspace, add: int) -> None:
+    """Sets a layer's part of `grad` from its inputs `h` and the signal at its outputs, or with `add`, adds to it."""
+    offset, inputs, splits, width = layer
+    rows, part = len(h), width // splits
+    bias = view(grad, offset + inputs * width, 1, width, width, 1)
+    matmul(bias, view(bias, 0, add, width, width, 1), view(space.ones, 0, 1, rows, 0, 1), signal)
+    for split in range(splits):
+        total = view(grad, offset + split * part, inputs, part, width, 1)
+        if part <= _THIN:
+            transposed = view(space.thin, 0, part, inputs, inputs, 1)
+            if add:
+                transpose(transposed, total)
+            own = view(h, split * inputs, rows, inputs, splits * inputs, 1)
+            base = view(transposed, 0, add * part, inputs, inputs, 1)
+            matmul(transposed, base, view(signal, split * part, part, rows, 1, width), own)
+            transpose(total, transposed)
+        else:
+            own = view(h, split * inputs, inputs, rows, 1, splits * inputs)
+            base = view(total, 0, add * inputs, part, width, 1)
+            matmul(total, base, own, view(signal, split * part, rows, part, width, 1))
+
+
+@helper
+def _pass_down(below: ndarray, signal: ndarray, transposed: ndarray, layer: ndarray) -> None:
+    """Sets `below` to `signal @ weight.T`."""
+    offset, inputs, splits, width = layer
+    rows, part = len(signal), width // splits
+    for split in range(splits):
+        out = view(below, split * inputs, rows, inputs, splits * inputs, 1)
+        weight = view(transposed, offset + split * part * inputs, part, inputs, inputs, 1)
+        matmul(out, view(out, 0, 0, inputs, 0, 1), view(signal, split * part, rows, part, width, 1), weight)
+
+
+@lean_kernel
+def backward(net: Net, space: Workspace, x: ndarray, grad_out: ndarray, grad: ndarray) -> None:
+    """Sets `grad` to the sum over rows of J' grad_out, where J is the Jacobian of the recorded pass over `x`."""
+    params, layers, activation = net
+    for index in range(1, len(layers)):
+        offset, inputs, _, width = layers[index]
+        transpose(_block(space.transposed, offset, width, inputs), _block(params, offset, inputs, width))
+    for first in range(0, max(1, len(x)), BLOCK):
+        rows = min(BLOCK, len(x) - first)
+        signal = _block(grad_out, first * grad_out.shape[1], rows, grad_out.shape[1])
+        at = (first + rows) * space.tape.shape[1]
+        for index in range(len(layers) - 1, -1, -1):
+            fan_in = layers[index, INPUTS] * layers[index, SPLITS]
+            at -= rows * fan_in
+            h = _block(space.tape, at, rows, fan_in) if index else _block(x, first * fan_in, rows, fan_in)
+            _add_gradient(grad, h, signal, layers[index], space, min(first, 1))
             if index:
-                scale_by_slope(below.ravel(), h.ravel(), kind)
+                below = _block(space.signals, index % 2 * space.signals.shape[1], rows, fan_in)
+                _pass_down(below, signal, space.transposed, layers[index])
+                scale_by_slope(flat(below), flat(h), activation)
                 signal = below
 
 
-@fast_kernel
-def jvp(
-    params: ndarray, table: ndarray, kind: int, direction: ndarray, x: ndarray, tape: ndarray, out: ndarray
-) -> None:
-    """Sets `out` to the change in the outputs along a direction in parameter space."""
-    tangents = np.empty((2, min(BLOCK, len(x)) * table[:, 3].max()), np.float32)
+@lean_kernel
+def jvp(net: Net, space: Workspace, x: ndarray, direction: ndarray, out: ndarray) -> None:
+    """Sets `out` to the change in the outputs of the recorded pass over `x`, along a direction in parameter space."""
+    params, layers, activation = net
     for first in range(0, len(x), BLOCK):
-        h = before = x[first : first + BLOCK]
-        rows, record, at = len(h), tape[first:].ravel(), 0
-        for index in range(len(table)):
-            last, width = index == len(table) - 1, table[index, 3]
-            tangent = out[first : first + BLOCK] if last else _matrix(tangents[index % 2], 0, rows, width)
-            _affine(tangent, h, direction, table[index], False)
+        rows, at = min(BLOCK, len(x) - first), first * space.tape.shape[1]
+        h = before = _block(x, first * x.shape[1], rows, x.shape[1])
+        for index in range(len(layers)):
+            last, width = index == len(layers) - 1, layers[index, WIDTH]
+            spare = _block(space.signals, index % 2 * space.signals.shape[1], rows, width)
+            tangent = _block(out, first * width, rows, width) if last else spare
+            _affine(tangent, h, direction, layers[index], space.thin, np.int64(0))
             if index:
-                _affine(tangent, before, params, table[index], True)
+                _affine(tangent, before, params, layers[index], space.thin, np.int64(1))
             if not last:
-                h, before, at = _matrix(record, at, rows, width), tangent, at + rows * width
-                scale_by_slope(tangent.ravel(), h.ravel(), kind)
+                h, before, at = _block(space.tape, at, rows, width), tangent, at + rows * width
+                scale_by_slope(flat(tangent), flat(h), activation)

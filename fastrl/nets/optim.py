@@ -1,7 +1,7 @@
 """Adam and RMSprop over one flat vector, with gradient clipping in the same pass."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -9,9 +9,30 @@ from numpy import float32 as f32
 from torch import Tensor
 
 from fastrl.backend import Backend
-from fastrl.kernels import fast_kernel
+from fastrl.kernels import lean_kernel
 
 _DECAYS = {"adam": (0.9, 0.999), "rmsprop": (0.0, 0.95)}
+_LR, _STEPS, _SKIPPED = range(3)
+
+
+class Rule(NamedTuple):
+    decay: float  # of the gradient's running mean
+    square_decay: float
+    debias: float  # 1 to correct the running means for starting at zero, else 0
+    eps: float
+    clip_norm: float
+    clip_value: float
+
+
+class OptimizerArrays(NamedTuple):
+    """An optimizer as kernels take it."""
+
+    params: np.ndarray
+    grad: np.ndarray
+    mean: np.ndarray
+    square: np.ndarray
+    scalars: np.ndarray  # the learning rate, the steps taken and the steps skipped
+    rule: Rule
 
 
 class Optimizer:
@@ -35,17 +56,17 @@ class Optimizer:
         self.mean, self.square = torch.zeros_like(params), torch.zeros_like(params)
         self._scalars = torch.tensor([lr, 0, 0], dtype=torch.float64, device=params.device)
         self.lr, self.steps, self.skipped = self._scalars
-        self._settings = (*_DECAYS[kind], float(kind == "adam"), eps, clip_norm or math.inf, clip_value or math.inf)
-        self._arguments = None
+        rule = (*_DECAYS[kind], kind == "adam", eps, clip_norm or math.inf, clip_value or math.inf)
+        self._rule, self._kernels = Rule(*map(float, rule)), backend.kernels
         if backend.kernels:
             tensors = (params, grad, self.mean, self.square, self._scalars)
-            self._arguments = (*(tensor.numpy() for tensor in tensors), tuple(map(float, self._settings)))
+            self.arrays = OptimizerArrays._make([*(tensor.numpy() for tensor in tensors), self._rule])
 
     def step(self) -> None:
-        if self._arguments:
-            _step(*self._arguments)
+        if self._kernels:
+            step(self.arrays)
             return
-        decay, square_decay, debias, eps, clip_norm, clip_value = self._settings
+        decay, square_decay, debias, eps, clip_norm, clip_value = self._rule
         norm = self.grad.norm()
         good = norm.isfinite()
         self.steps.add_(good)
@@ -65,21 +86,21 @@ class Optimizer:
             tensor.copy_(state[name])
 
 
-@fast_kernel
-def _step(
-    params: np.ndarray, grad: np.ndarray, mean: np.ndarray, square: np.ndarray, scalars: np.ndarray, settings: tuple
-) -> None:
-    decay, square_decay, debias, eps, clip_norm, clip_value = settings
+@lean_kernel
+def step(optimizer: OptimizerArrays) -> None:
+    """The kernel of `Optimizer.step`."""
+    params, grad, mean, square, scalars, rule = optimizer
+    decay, square_decay, debias, eps, clip_norm, clip_value = rule
     total = f32(0)
     for i in range(len(grad)):
         total += grad[i] * grad[i]
     if not np.isfinite(total):
-        scalars[2] += 1
+        scalars[_SKIPPED] += 1
         return
-    scalars[1] += 1
+    scalars[_STEPS] += 1
     scale, limit = f32(min(1.0, clip_norm / (math.sqrt(total) + 1e-6))), f32(clip_value)
-    correction = math.sqrt(1 - debias * square_decay ** scalars[1])
-    rate, floor = f32(scalars[0] * correction / (1 - debias * decay ** scalars[1])), f32(eps * correction)
+    correction = math.sqrt(1 - debias * square_decay ** scalars[_STEPS])
+    rate, floor = f32(scalars[_LR] * correction / (1 - debias * decay ** scalars[_STEPS])), f32(eps * correction)
     pull, square_pull, tiny = f32(1 - decay), f32(1 - square_decay), f32(1e-30)
     for i in range(len(params)):
         g = min(max(grad[i] * scale, -limit), limit)

@@ -46,3 +46,10 @@ def test_mix_is_splitmix64():
 def test_parallel_passes_on_a_workers_error():
     with pytest.raises(ZeroDivisionError):
         kernels.parallel(lambda part: 1 / (part - 1), 2)
+
+
+@given(st.integers(1, 40), st.integers(1, 40))
+def test_transpose_stays_inside_its_output(rows, columns):
+    source, padded = np.arange(rows * columns, dtype="f").reshape(rows, columns), np.zeros((columns + 1, rows + 1), "f")
+    dense.transpose(padded[:-1, :-1], source[:, :])
+    np.testing.assert_array_equal(padded, np.pad(source.T, (0, 1)))
