@@ -3,6 +3,7 @@
 import contextlib
 import os
 import platform
+import threading
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
@@ -73,23 +74,48 @@ def torch_threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
+class _Float32Mode:
+    """torch has one TF32 setting for the whole process, so the runs that use a GPU at one time must agree on it."""
+
+    def __init__(self) -> None:
+        self._lock, self._users = threading.Lock(), 0
+        self._before: list[str] = []
+
+    @contextlib.contextmanager
+    def held(self, mode: str) -> Iterator[None]:
+        libraries: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn.conv]  # type: ignore[attr-defined]
+        with self._lock:
+            if self._users and libraries[0].fp32_precision != mode:
+                raise UsageError("Two runs on GPUs in one process must both use tf32, or neither. Use two processes.")
+            if not self._users:
+                self._before = [library.fp32_precision for library in libraries]
+            self._users += 1
+            for library in libraries:
+                library.fp32_precision = mode
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                for library, before in zip(libraries, self._before, strict=True):
+                    library.fp32_precision = mode if self._users else before
+
+
+_FLOAT32_MODE = _Float32Mode()
+
+
 @contextlib.contextmanager
 def gpu_settings(device: torch.device, precision: str) -> Iterator[None]:
-    """TF32 is on only if asked for, and running out of the GPU's memory says what to change."""
-    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn.conv] if device.type == "cuda" else []  # type: ignore[attr-defined]
-    before = [backend.fp32_precision for backend in backends]
-    for backend in backends:
-        backend.fp32_precision = "tf32" if precision == "tf32" else "ieee"
+    """Turns TF32 on only if it was asked for, and says what to change if the GPU runs out of memory."""
+    mode = "tf32" if precision == "tf32" else "ieee"
     try:
-        yield
+        with _FLOAT32_MODE.held(mode) if device.type == "cuda" else contextlib.nullcontext():
+            yield
     except torch.OutOfMemoryError as error:
         raise UsageError(
             "The GPU ran out of memory. Lower --num-envs, --batch-size or --capacity (dqn, bootdqn), --batch-steps "
             "(trpo) or --chunk (es), or use --device cpu."
         ) from error
-    finally:
-        for backend, setting in zip(backends, before, strict=True):
-            backend.fp32_precision = setting
 
 
 def hardware(device: torch.device) -> dict[str, Any]:

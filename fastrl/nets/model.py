@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from fastrl.backend import Backend
-from fastrl.nets.optim import Optimizer
 
 _GLOBAL_GENERATOR = threading.RLock()  # modules draw their first weights from it, whichever thread builds them
 
@@ -90,13 +89,6 @@ class Model:
         """Frees what `forward` kept."""
         self._out = self._out.detach()
         self._transposed = None
-
-    def regress(self, x: Tensor, targets: Tensor, batch: int, optimizer: Optimizer) -> None:
-        """One pass over the rows in order, with an optimizer step on half the mean squared error of each batch."""
-        for inputs, wanted in zip(x.split(batch), targets.split(batch), strict=True):
-            self.backward((self.forward(inputs) - wanted) / len(wanted))
-            optimizer.step()
-        self.forget()
 
     def flops(self, x: Any, *rest: Tensor) -> float:
         """The arithmetic of torch's products in a forward pass, for each row of `x`."""

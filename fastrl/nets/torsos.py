@@ -1,11 +1,13 @@
 """Networks from an encoded observation to a vector of features, and users' own networks."""
 
 import inspect
+import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
+from fastrl.envs.spec import Spec
 from fastrl.errors import UsageError
 from fastrl.nets import sparse
 
@@ -52,11 +54,42 @@ class Compact(nn.Module):
         return torch.layer_norm(h, h.shape[1:], eps=1e-10)  # sparse features are small
 
 
-BUILT_IN = {"fruit": fruit, "nature": nature, "compact": Compact}
+class Mixed(nn.Module):
+    """Reads a `MixedEncoder`. Each image passes through convolutions that suit its size and a layer of its own.
+
+    The features are those, and a layer over the numbers, so that a few numbers are not lost among many pixels.
+    """
+
+    WIDTH = 64
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__()
+        self._sizes = [spec.vector_size, *map(math.prod, spec.image_shapes)]
+        self.branches = nn.ModuleList([self._branch(nn.Identity(), (spec.vector_size,))] if spec.vector_size else [])
+        for shape in spec.image_shapes:
+            side = min(shape[1:])
+            layers = ((16, 8, 4), (32, 4, 2)) if side >= 36 else ((16, 4, 2),) if side >= 12 else ((16, 3, 1),)
+            stack = nn.Sequential(nn.Unflatten(1, shape), _convolutions(shape[0], *layers, padding=1))
+            self.branches.append(self._branch(stack, (math.prod(shape),)))
+
+    def _branch(self, reader: nn.Module, shape: tuple[int, ...]) -> nn.Sequential:
+        return nn.Sequential(reader, nn.Linear(width(reader, shape), self.WIDTH), nn.ReLU())
+
+    def forward(self, x: Tensor) -> Tensor:
+        parts = x.split([size for size in self._sizes if size], 1)
+        return torch.cat([branch(part) for branch, part in zip(self.branches, parts, strict=True)], 1)
+
+
+BUILT_IN: dict[str, Callable[..., nn.Module]] = {"fruit": fruit, "nature": nature, "compact": Compact, "mixed": Mixed}
+
+
+def built_in(name: str, spec: Spec, shape: tuple[int, ...]) -> nn.Module:
+    """Returns a built-in torso for the inputs, of this shape, that `encoder_for` makes of the spec's observations."""
+    return BUILT_IN[name](spec if name == "mixed" else shape)
 
 
 def own(factory: Callable[..., nn.Module], shape: tuple[int, ...], outputs: int) -> nn.Module:
-    """A user's network. The function may take the observation shape and the number of outputs, or nothing."""
+    """Builds a user's network. The function may take the observation shape and the number of outputs, or nothing."""
     required = [p for p in inspect.signature(factory).parameters.values() if p.default is p.empty]
     required = [p for p in required if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     if isinstance(factory, nn.Module) or len(required) not in (0, 2):
@@ -68,7 +101,7 @@ def own(factory: Callable[..., nn.Module], shape: tuple[int, ...], outputs: int)
 
 
 def own_policy(factory: Callable[..., nn.Module], shape: tuple[int, ...], outputs: int) -> nn.Module:
-    """A user's network that gives a policy's logits or means."""
+    """Builds a user's network that gives a policy's logits or means."""
     module = own(factory, shape, outputs)
     if (found := width(module, shape)) != outputs:
         raise UsageError(f"The network has {found} outputs, but the env's actions need {outputs}.")
@@ -76,7 +109,7 @@ def own_policy(factory: Callable[..., nn.Module], shape: tuple[int, ...], output
 
 
 def width(module: nn.Module, shape: tuple[int, ...]) -> int:
-    """The number of outputs that a module gives for one input."""
+    """Returns the number of outputs that a module gives for one input."""
     try:
         with torch.no_grad():
             out = module(torch.zeros(2, *shape))

@@ -13,6 +13,7 @@ CASES = {
     "bootdqn": ("bootdqn", "Fruit-v0", _Q | {"heads": 2, "hidden": (8,), "mask_probability": 0.5}),
     "trpo": ("trpo", "Pendulum-v1", {"num_envs": 8, "batch_steps": 32, "critic_batch": 16, "cg_iterations": 2}),
     "trpo-discrete": ("trpo", "CartPole-v1", {"num_envs": 8, "batch_steps": 32, "cg_iterations": 2}),
+    "ppo": ("ppo", "Pendulum-v1", {"num_envs": 8, "batch_steps": 32, "minibatch": 20, "epochs": 2}),
     "es": ("es", "CartPole-v1", {"population": 8, "episode_cap": 12, "chunk": 6}),
     "es-low-rank": ("es", "Pendulum-v1", {"population": 8, "episode_cap": 6, "rank": 2}),
     "es-conv-lstm": ("es", "Fruit-v0", {"population": 4, "net": "conv-lstm", "hidden": (4,)}),

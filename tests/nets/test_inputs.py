@@ -6,8 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastrl.backend import CPU, TORCH_CPU
+from fastrl.envs.options import EnvOptions
 from fastrl.envs.spec import Spec
-from fastrl.nets.inputs import Blocks, Foreground, Normalizer
+from fastrl.nets import torsos
+from fastrl.nets.encoders import Parts, encoder_for
+from fastrl.nets.images import Blocks, Foreground
+from fastrl.nets.normalizers import Normalizer, normalize
 from fastrl.nets.torsos import Compact
 
 
@@ -15,13 +19,33 @@ def images(*shape):
     return Spec.of("toy", spaces.Box(0, 255, shape, np.uint8), spaces.Discrete(2))
 
 
-def test_normalizer_matches_statistics_of_everything_seen():
-    normalizer, data = Normalizer((3,)), torch.randn(1000, 3) * torch.tensor([1e-3, 10, 0]) + torch.tensor([0, 1e4, 7])
+def test_normalizer_matches_statistics_of_everything_seen(either_path):
+    normalizer, data = (
+        Normalizer((3,), backend=either_path),
+        torch.randn(1000, 3) * torch.tensor([1e-3, 10, 0]) + torch.tensor([0, 1e4, 7]),
+    )
     for part in data.split(130):
         normalizer.update(part)
     torch.testing.assert_close(normalizer.mean, data.double().mean(0))
     torch.testing.assert_close(normalizer.variance, data.double().var(0, correction=0))
     assert normalizer(torch.tensor([[1.0, 0, 8]])).tolist() == [[10, -10, 1]]
+    normalize(normalizer.arrays(), (5 * data).numpy(), (by_kernel := torch.empty_like(data)).numpy())
+    torch.testing.assert_close(by_kernel, normalizer(5 * data))
+
+
+@pytest.mark.parametrize("numbers", [{"speed": spaces.Box(0, 99, (2,))}, {}])
+def test_mixed_observations_are_unpacked_and_only_their_numbers_normalised(numbers):
+    pictures = {"map": spaces.Box(0, 255, (1, 5, 5), np.uint8), "view": spaces.Box(0, 255, (3, 36, 36), np.uint8)}
+    space = spaces.Dict(numbers | pictures, seed=0)
+    spec = Spec.of("toy", space, spaces.Discrete(2), options=EnvOptions(dict_images="encode"))
+    raw = spec.batch([space.sample() for _ in range(6)])[0]
+    encoder, shape = encoder_for("mixed", spec, CPU, Normalizer)
+    encoder.update(obs := torch.from_numpy(spec.encode(raw)))
+    vector, seen = torch.tensor(raw.get("speed", np.zeros((6, 0), "f"))), [torch.tensor(raw[key]) for key in pictures]
+    standard = (vector - vector.mean(0)) / vector.numpy().std(0)
+    torch.testing.assert_close(encoder(obs), torch.cat([standard, *(x.flatten(1) / 255 for x in seen)], 1))
+    assert encoder(Parts(vector, seen)).equal(encoder(obs))
+    assert torsos.built_in("mixed", spec, shape)(encoder(obs)).shape == (6, 64 * len(space))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -100,11 +100,3 @@ def test_a_nan_gradient_is_skipped(either_path):
     optimizer.step()
     torch.testing.assert_close((optimizer.params, optimizer.mean, optimizer.square), before, atol=0, rtol=0)
     assert (optimizer.steps, optimizer.skipped) == (1, 1)
-
-
-def test_regression_matches_autograds():
-    module, x, targets = Mlp((3, 8, 2), "tanh"), torch.randn(300, 3), torch.randn(300, 2)
-    models = Model(copy.deepcopy(module), CPU), MlpModel(module, CPU)
-    for model in models:
-        model.regress(x, targets, 140, Optimizer("adam", model.params, model.grad, CPU, 0.01))
-    torch.testing.assert_close(*(model.params for model in models))

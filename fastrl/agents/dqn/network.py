@@ -12,9 +12,11 @@ from fastrl.agents.dqn.options import QOptions
 from fastrl.backend import Backend
 from fastrl.envs.spec import Spec
 from fastrl.nets import torsos
-from fastrl.nets.inputs import Foreground, Rescaler, encoder_for
+from fastrl.nets.encoders import encoder_for
+from fastrl.nets.images import Foreground
 from fastrl.nets.mlp import Dense, Mlp, make_model
 from fastrl.nets.model import Model, seeded
+from fastrl.nets.normalizers import Rescaler
 from fastrl.seeding import Stream, derive
 
 _LAST_GAIN = 0.3  # small first values, so that the first updates do not kill ReLUs to get rid of them

@@ -1,0 +1,135 @@
+"""The plainest encoder, and those that standardise observations by their running statistics."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fastrl.backend import Backend
+from fastrl.kernels import kernel, lean_kernel
+from fastrl.kernels.simd import flat
+
+
+class NormalizerArrays(NamedTuple):
+    """An encoder as kernels take it. The arrays are live: they follow the statistics."""
+
+    scale: np.ndarray
+    shift: np.ndarray
+    clip: float
+
+
+class Encoder(nn.Module):
+    """Scales pixels to [0, 1] and leaves other observations alone. Subclasses keep their state in buffers."""
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return obs / 255 if obs.dtype == torch.uint8 else obs
+
+    def update(self, obs: Tensor) -> None:
+        """Learns from a batch of observations. Encoding alone never does."""
+
+    def state_dict(self) -> dict[str, Tensor]:  # type: ignore[override]
+        """Returns a copy of the buffers."""
+        return {name: buffer.clone() for name, buffer in self.named_buffers()}
+
+    def __call__(self, obs: Tensor) -> Tensor:
+        return self.forward(obs)  # nn.Module's hooks would cost more than most encodings
+
+
+class Normalizer(Encoder):
+    """Standardises by the statistics of everything seen, and clips. A feature that has never varied is only centred."""
+
+    count: Tensor
+    mean: Tensor
+    variance: Tensor
+    scale: Tensor
+    shift: Tensor
+
+    def __init__(self, shape: tuple[int, ...], clip: float | None = 10.0, backend: Backend | None = None) -> None:
+        super().__init__()
+        self.clip, self._kernels = clip, bool(backend and backend.kernels)
+        for name, size in (("count", ()), ("mean", shape), ("variance", shape)):
+            self.register_buffer(name, torch.zeros(size, dtype=torch.float64))
+        self.register_buffer("scale", torch.ones(shape))
+        self.register_buffer("shift", torch.zeros(shape))
+
+    def forward(self, obs: Tensor) -> Tensor:
+        x = torch.addcmul(self.shift, obs, self.scale)
+        return x if self.clip is None else x.clamp_(-self.clip, self.clip)
+
+    def arrays(self) -> NormalizerArrays:
+        return NormalizerArrays(self.scale.numpy().ravel(), self.shift.numpy().ravel(), float(self.clip or math.inf))
+
+    def update(self, obs: Tensor) -> None:
+        self.merge(len(obs), self.sums(obs))
+
+    def sums(self, obs: Tensor, counted: Tensor | None = None) -> Tensor:
+        """Returns [2, ...], the sums of the observations' distances from the present mean, and of their squares.
+
+        Where the statistics have size 1 and the observations more, each observation gives its average.
+        """
+        if self._kernels and counted is None and obs.shape[1:] == self.mean.shape:
+            sums = np.zeros((2, self.mean.numel()))
+            _add_sums(obs.contiguous().numpy().reshape(len(obs), sums.shape[1]), self.mean.numpy().ravel(), sums)
+            return torch.from_numpy(sums).view(2, *self.mean.shape)
+        centred = obs.double() - self.mean
+        if counted is not None:
+            centred *= counted.view(-1, *[1] * self.mean.ndim)
+        share = self.mean.numel() / centred[0].numel()
+        return torch.stack([x.sum(0).sum_to_size(self.mean.shape) for x in (centred, centred.square())]) * share
+
+    def merge(self, count: int | Tensor, sums: Tensor) -> None:
+        """Takes in `count` observations, given by what `sums` returned for them."""
+        total, squares = sums
+        before = self.count.clone()
+        self.count += count
+        drift = total / self.count
+        self.variance.copy_(((self.variance * before + squares) / self.count - drift.square()).clamp(min=0))
+        self.mean += drift
+        deviation = self.variance.sqrt()
+        self.scale.copy_(torch.where(deviation > 1e-12 + 1e-6 * self.mean.abs(), 1 / deviation, 1))
+        self.shift.copy_(-self.mean * self.scale)
+
+
+class Rescaler(Normalizer):
+    """Standardises only the features that are very large or very small, and leaves the rest as they are.
+
+    It is fitted once, on early data. Standardising everything on that would blow up whatever varies more later.
+    """
+
+    def __init__(self, shape: tuple[int, ...], backend: Backend | None = None) -> None:
+        super().__init__(shape, None, backend)
+
+    def update(self, obs: Tensor) -> None:
+        super().update(obs)
+        largest = obs.abs().amax(0)
+        ordinary = (largest > 0.05) & (largest < 30)
+        self.scale.masked_fill_(ordinary, 1)
+        self.shift.masked_fill_(ordinary, 0)
+
+
+def encoder_arrays(encoder: Encoder, size: int, pixels: bool = False) -> NormalizerArrays:
+    """Returns the arguments with which `normalize` stands in for a `Normalizer` or a plain `Encoder`."""
+    if isinstance(encoder, Normalizer):
+        return encoder.arrays()
+    return NormalizerArrays(np.full(size, 1 / 255 if pixels else 1, np.float32), np.zeros(size, np.float32), math.inf)
+
+
+@lean_kernel
+def normalize(normalizer: NormalizerArrays, obs: np.ndarray, out: np.ndarray) -> None:
+    """The kernel of `Normalizer.forward`, from contiguous [N, size] to the same. `out` may be `obs`."""
+    scale, shift, clip = normalizer.scale, normalizer.shift, np.float32(normalizer.clip)
+    source, target, size = flat(obs), flat(out), np.uint64(len(scale))
+    for row in range(np.uint64(len(obs))):
+        for i in range(size):
+            target[row * size + i] = min(max(np.float32(source[row * size + i]) * scale[i] + shift[i], -clip), clip)
+
+
+@kernel
+def _add_sums(obs: np.ndarray, mean: np.ndarray, sums: np.ndarray) -> None:
+    for row in range(len(obs)):
+        for i in range(len(mean)):
+            centred = obs[row, i] - mean[i]
+            sums[0, i] += centred
+            sums[1, i] += centred * centred
