@@ -3,7 +3,9 @@
 import pytest
 import torch
 
-from fastrl.agents.trpo import maths, update
+from fastrl.agents.onpolicy import maths
+from fastrl.agents.onpolicy.agent import Batch
+from fastrl.agents.trpo import update
 from fastrl.runs.build import build
 from fastrl.runs.config import resolve
 
@@ -39,8 +41,8 @@ def test_same_search_direction(env, monkeypatch):
     )
     with build(settings) as (_, agent):
         agent.actor.model.params.copy_(weights)
-        action = action[:, 0].long() if agent.actor.discrete else action
-        _, step = update.natural_step(agent.actor, settings.config, x, action, maths.standardize(advantage), x)
+        batch = Batch(x, None, agent.actor.model(x), action, torch.zeros(len(x)), maths.standardize(advantage))
+        _, step = update.natural_gradient(agent.actor, agent.options, batch, torch.arange(len(x)))
     cosine = torch.cosine_similarity(step, in_our_order(found[0].detach()), dim=0)
     print(f"cosine on {env}: {cosine:.6f}")
     assert cosine > 0.999

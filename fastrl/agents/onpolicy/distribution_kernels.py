@@ -1,0 +1,148 @@
+"""The action distributions of `nets/distributions.py` as kernels, which write into arrays that the caller owns."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy import float32 as f32
+from numpy import ndarray
+
+from fastrl.kernels import lean_kernel
+from fastrl.kernels.dense import exp
+from fastrl.nets.distributions import ILLEGAL
+
+_LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
+
+
+class Distribution(NamedTuple):
+    """A Gaussian, or a categorical distribution for each group. Kernels read as many rows as their other arguments."""
+
+    edges: ndarray  # group g has the outputs from edges[g] up to edges[g + 1]; empty for a Gaussian
+    log_std: ndarray  # [outputs]; empty for a categorical
+    outputs: ndarray  # [B, outputs] means, or logits, which `normalize` turns into log probabilities
+    p: ndarray  # [B, outputs] probabilities, set by `normalize`
+
+    @classmethod
+    def empty(cls, groups: tuple[int, ...], log_std: ndarray, rows: int) -> "Distribution":
+        """Returns room for `rows` distributions. `groups` is `Spec.action_groups`, and `log_std` is not copied."""
+        shape = (rows, sum(groups) or len(log_std))
+        return cls(group_edges(groups), log_std, np.zeros(shape, f32), np.zeros(shape, f32))
+
+
+def group_edges(groups: tuple[int, ...]) -> ndarray:
+    """Returns `Distribution.edges` for these sizes of groups."""
+    return np.cumsum([0, *groups] if groups else [], dtype=np.int64)
+
+
+@lean_kernel
+def normalize(d: Distribution, action_mask: ndarray) -> None:
+    """Finishes a distribution whose `outputs` a network has written. A mask with no columns allows every action."""
+    if not len(d.edges):
+        return
+    rows, width = len(action_mask), d.outputs.shape[1]
+    logits, p = d.outputs.reshape(-1), d.p.reshape(-1)
+    legal = action_mask.reshape(-1)
+    for i in range(len(legal)):
+        logits[i] = logits[i] if legal[i] else f32(ILLEGAL)
+    for row in range(rows):
+        for group in range(len(d.edges) - 1):
+            largest = f32(ILLEGAL)
+            for j in range(d.edges[group], d.edges[group + 1]):
+                largest = max(largest, d.outputs[row, j])
+            for j in range(d.edges[group], d.edges[group + 1]):
+                d.outputs[row, j] -= largest
+    for i in range(rows * width):  # in one flat loop, so that it vectorizes
+        p[i] = f32(0) if logits[i] < -60 else exp(logits[i])
+    for row in range(rows):
+        for group in range(len(d.edges) - 1):
+            total = f32(0)
+            for j in range(d.edges[group], d.edges[group + 1]):
+                total += d.p[row, j]
+            log_total = math.log(total)
+            for j in range(d.edges[group], d.edges[group + 1]):
+                d.outputs[row, j] -= log_total
+                d.p[row, j] /= total
+
+
+@lean_kernel
+def log_prob(d: Distribution, action: ndarray, out: ndarray) -> None:
+    """Sets `out` to the log probability of each row's action."""
+    for row in range(len(action)):
+        out[row] = 0
+    for j in range(len(d.log_std)):
+        inverse_std, constant = math.exp(-d.log_std[j]), d.log_std[j] + f32(_LOG_SQRT_2PI)
+        for row in range(len(action)):
+            z = (action[row, j] - d.outputs[row, j]) * inverse_std
+            out[row] -= f32(0.5) * z * z + constant
+    for group in range(len(d.edges) - 1):
+        for row in range(len(action)):
+            out[row] += d.outputs[row, d.edges[group] + int(action[row, group])]
+
+
+@lean_kernel
+def total_entropy(d: Distribution, rows: int) -> float:
+    """Returns the summed entropy of the first rows."""
+    total = 0.0
+    for j in range(len(d.log_std)):
+        total += rows * (d.log_std[j] + _LOG_SQRT_2PI + 0.5)
+    log_p, p = d.outputs.reshape(-1), d.p.reshape(-1)
+    for i in range(rows * d.p.shape[1] if len(d.edges) else 0):
+        total -= p[i] * log_p[i]
+    return total
+
+
+@lean_kernel
+def total_kl(old: Distribution, new: Distribution) -> float:
+    """Returns KL(old || new), summed over all rows."""
+    total = 0.0
+    for j in range(len(old.log_std)):
+        widening, inverse_std = float(new.log_std[j]) - float(old.log_std[j]), math.exp(-new.log_std[j])
+        total += len(old.outputs) * (widening + 0.5 * math.expm1(-2 * widening))
+        for row in range(len(old.outputs)):
+            total += 0.5 * ((new.outputs[row, j] - old.outputs[row, j]) * inverse_std) ** 2
+    p, old_log_p, new_log_p = old.p.reshape(-1), old.outputs.reshape(-1), new.outputs.reshape(-1)
+    for i in range(len(p) if len(old.edges) else 0):
+        total += p[i] * (old_log_p[i] - new_log_p[i])
+    return total
+
+
+@lean_kernel
+def score(
+    d: Distribution, action: ndarray, weight: ndarray, entropy_weight: f32, by_outputs: ndarray, by_log_std: ndarray
+) -> None:
+    """Sets the last two arrays to the gradient of sum(weight * log_prob(action) + entropy_weight * entropy)."""
+    for j in range(len(d.log_std)):
+        inverse_std, total = math.exp(-d.log_std[j]), f32(len(action)) * entropy_weight
+        for row in range(len(action)):
+            z = (action[row, j] - d.outputs[row, j]) * inverse_std
+            by_outputs[row, j] = weight[row] * z * inverse_std
+            total += weight[row] * (z * z - f32(1))
+        by_log_std[j] = total
+    for group in range(len(d.edges) - 1):
+        first, last = d.edges[group], d.edges[group + 1]
+        for row in range(len(action)):
+            entropy = f32(0)
+            for j in range(first, last):
+                entropy -= d.p[row, j] * d.outputs[row, j]
+            for j in range(first, last):
+                by_outputs[row, j] = -d.p[row, j] * (weight[row] + entropy_weight * (d.outputs[row, j] + entropy))
+            by_outputs[row, first + int(action[row, group])] += weight[row]
+
+
+@lean_kernel
+def metric(d: Distribution, change: ndarray, log_std_change: ndarray, by_log_std: ndarray) -> None:
+    """Applies the Hessian of the mean KL divergence to a change in the outputs, in place, and to one in `log_std`."""
+    share = f32(1 / len(change))
+    for j in range(len(d.log_std)):
+        by_log_std[j] = 2 * log_std_change[j]
+        factor = share * math.exp(f32(-2) * d.log_std[j])
+        for row in range(len(change)):
+            change[row, j] *= factor
+    for group in range(len(d.edges) - 1):
+        first, last = d.edges[group], d.edges[group + 1]
+        for row in range(len(change)):
+            mean = f32(0)
+            for j in range(first, last):
+                mean += d.p[row, j] * change[row, j]
+            for j in range(first, last):
+                change[row, j] = share * d.p[row, j] * (change[row, j] - mean)
