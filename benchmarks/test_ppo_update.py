@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from fastrl.agents.onpolicy import maths
-from fastrl.agents.onpolicy.agent import Batch
+from fastrl.agents.onpolicy.rollout import Batch
 from fastrl.backend import CPU
 from fastrl.backend.distributed import local_mean
 from fastrl.runs.build import build
@@ -19,7 +19,7 @@ from tests.conftest import either_path  # noqa: F401
 sb3 = pytest.importorskip("stable_baselines3")
 
 STEPS = 512
-SHARED = {"epochs": 4, "minibatch": 100, "lr": 1e-3, "clip": 0.03, "entropy_bonus": 0.01, "preset": "classic", "device": "cpu"}
+SHARED = {"epochs": 4, "minibatch": 100, "lr": 1e-3, "clip": 0.01, "entropy_bonus": 0.01}
 
 
 def flat(*modules, extra=()):
@@ -39,7 +39,9 @@ def critic_of(peer):
 
 def peer_with_a_batch(env, monkeypatch, **settings):
     """A peer that is away from its first weights, with a new optimizer and a batch that it has not learned from."""
-    peer = sb3.PPO("MlpPolicy", env, 1e-3, STEPS, 128, 4, ent_coef=0.01, clip_range=0.03, normalize_advantage=False, seed=0, **settings)
+    settings |= {"n_epochs": SHARED["epochs"], "learning_rate": SHARED["lr"], "clip_range": SHARED["clip"]}
+    settings |= {"ent_coef": SHARED["entropy_bonus"], "normalize_advantage": False}
+    peer = sb3.PPO("MlpPolicy", env, n_steps=STEPS, seed=0, **settings)
     peer.learn(2 * STEPS)
     with monkeypatch.context() as patch:
         patch.setattr(peer, "train", lambda: None)
@@ -62,7 +64,7 @@ def test_same_update(either_path, env, clip_norm, monkeypatch):  # noqa: F811
     monkeypatch.setattr(np.random, "permutation", lambda _: order)
     peer.train()
 
-    with build(resolve("ppo", SHARED | {"env": env, "clip_norm": clip_norm})) as (_, agent):
+    with build(resolve("ppo", SHARED | {"env": env, "preset": "classic", "device": "cpu", "clip_norm": clip_norm})) as (_, agent):
         policy, critic = agent.actor.model, agent.actor.critic.model
         policy.params.copy_(before[0])
         critic.params.copy_(before[1])

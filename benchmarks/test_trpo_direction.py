@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fastrl.agents.onpolicy import maths
-from fastrl.agents.onpolicy.agent import Batch
+from fastrl.agents.onpolicy.rollout import Batch
 from fastrl.agents.trpo import update
 from fastrl.runs.build import build
 from fastrl.runs.config import resolve

@@ -14,17 +14,18 @@ from fastrl.errors import UsageError
 from fastrl.nets import torsos
 from fastrl.nets.actions import ActionScale
 from fastrl.nets.distributions import Categorical, Gaussian, Groups, gumbel
-from fastrl.nets.inputs import Normalizer, encoder_for
+from fastrl.nets.encoders import encoder_for
 from fastrl.nets.mlp import Mlp, make_model
 from fastrl.nets.model import seeded
+from fastrl.nets.normalizers import Normalizer
 from fastrl.seeding import Stream, derive
 
 
-def _network(options: OnPolicyOptions, shape: tuple[int, ...], outputs: int, last_gain: float) -> nn.Module:
+def _network(options: OnPolicyOptions, spec: Spec, shape: tuple[int, ...], outputs: int, last_gain: float) -> nn.Module:
     """Returns a built-in network. The critic of a user's policy network is an MLP."""
     if options.net not in torsos.BUILT_IN:
         return Mlp((math.prod(shape), *options.hidden, outputs), options.activation, last_gain=last_gain)
-    torso = torsos.BUILT_IN[str(options.net)](shape)
+    torso = torsos.built_in(str(options.net), spec, shape)
     sizes = (torsos.width(torso, shape), *options.hidden, outputs)
     return nn.Sequential(torso, Mlp(sizes, options.activation, last_gain=last_gain))
 
@@ -36,20 +37,19 @@ class ActorCritic(Actor):
         super().__init__(options, spec, backend, seed)
         self.groups = Groups(spec.action_groups, backend.device) if spec.action_groups else None
         self.action_scale = ActionScale(spec, options.scale_actions, backend.device)
-        normalizer = Normalizer(spec.shape) if options.normalize else None
-        self.encode, shape = encoder_for(options.net, spec, backend, normalizer)
+        self.encode, shape = encoder_for(options.net, spec, backend, Normalizer if options.normalize else None)
         with seeded(derive(seed, "policy")):
             if callable(options.net):
                 module = torsos.own_policy(options.net, shape, spec.action_size)
             else:
-                module = _network(options, shape, spec.action_size, last_gain=0.01)
+                module = _network(options, spec, shape, spec.action_size, last_gain=0.01)
         # The log standard deviations end the flat vector, so that every step on that vector includes them.
         self.model = make_model(module, backend, extra=0 if self.groups else spec.action_size)
         self.log_std = self.model.params[self.model.size :].fill_(options.log_std)
         self.critic: Critic | None = None
         if options.critic:
             with seeded(derive(seed, "critic")):
-                self.critic = Critic(make_model(_network(options, shape, 1, last_gain=0.0), backend))
+                self.critic = Critic(make_model(_network(options, spec, shape, 1, last_gain=0.0), backend))
 
     def distribution(self, outputs: Tensor, action_mask: Tensor | None, log_std: Tensor | None = None) -> Any:
         """Returns the distribution of actions for the network's outputs, by default with the policy's `log_std`."""

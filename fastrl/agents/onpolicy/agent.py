@@ -2,42 +2,27 @@
 
 import math
 from abc import abstractmethod
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
 
 from fastrl import kernels
 from fastrl.agents.api import Agent, Context
 from fastrl.agents.onpolicy import maths
 from fastrl.agents.onpolicy.actor import ActorCritic
 from fastrl.agents.onpolicy.critic import CriticTrainer
+from fastrl.agents.onpolicy.fused import make_collector
 from fastrl.agents.onpolicy.options import OnPolicyOptions
-from fastrl.agents.onpolicy.rollout import Collector, Rollout
+from fastrl.agents.onpolicy.rollout import Batch, Rollout
 from fastrl.agents.onpolicy.sgd import MinibatchSgd
 from fastrl.backend.distributed import Average
 from fastrl.backend.machine import require_memory
 from fastrl.errors import Diverged, RunError
-from fastrl.nets.inputs import Normalizer
+from fastrl.nets.normalizers import Normalizer
 from fastrl.nets.optim import Optimizer
 
 _LARGEST_WEIGHT = 1e9  # only a runaway optimizer gets this far
 _LARGEST_LOG_STD = 40  # beyond this, float32 cannot hold the variance or its inverse
-
-
-class Batch(NamedTuple):
-    """The steps to learn from, flat."""
-
-    inputs: Tensor  # [B, ...] encoded observations
-    action_mask: Tensor | None  # [B, outputs] bool
-    outputs: Tensor  # [B, outputs] of the policy that acted
-    action: Tensor  # [B, width]
-    value: Tensor  # [B] the critic's estimate, or zeros without one
-    advantage: Tensor  # [B]
-
-    def take(self, rows: Tensor) -> "Batch":
-        """Returns the steps that `rows` indexes."""
-        return Batch._make(None if field is None else field[rows] for field in self)
 
 
 class OnPolicyAgent(Agent):
@@ -72,7 +57,7 @@ class OnPolicyAgent(Agent):
         self.stream = context.stream("explore")
         self.env = context.make_env(num_envs, time_limit=options.episode_cap)
         self.rollout = Rollout(length, self.env, self.env.reset())
-        self.collector = Collector(self.actor, self.env, self.rollout, self.phases)
+        self.collector = make_collector(self.actor, self.env, self.rollout, self.phases)
         self._report: dict[str, Any] = {}
 
     def make_critic_trainer(self, epochs: int, minibatch: int, lr: float, **adam: float) -> CriticTrainer | None:
@@ -80,7 +65,7 @@ class OnPolicyAgent(Agent):
         if not (critic := self.actor.critic):
             return None
         optimizer = Optimizer("adam", critic.model.params, critic.model.grad, self.actor.backend, lr, **adam)
-        sgd = MinibatchSgd(optimizer, minibatch, self.context.stream("shuffle"), self.ranks)
+        sgd = MinibatchSgd(critic.model, optimizer, minibatch, self.context.stream("shuffle"), self.ranks)
         return CriticTrainer(critic, sgd, epochs)
 
     @abstractmethod

@@ -2,12 +2,15 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fastrl.agents.onpolicy import maths
-from fastrl.agents.onpolicy.sgd import MinibatchSgd
+from fastrl.agents.onpolicy.sgd import MinibatchSgd, SgdArrays, as_rows, gather
 from fastrl.backend.distributed import Average, local_mean
+from fastrl.kernels import lean_kernel
+from fastrl.nets import mlp_passes, optim
 from fastrl.nets.model import Model
 
 
@@ -52,8 +55,7 @@ class CriticTrainer:
 
     def __init__(self, critic: Critic, sgd: MinibatchSgd, epochs: int) -> None:
         self.critic, self.sgd, self.epochs = critic, sgd, epochs
-        graphs = critic.model.backend.graphs
-        self.epoch = graphs(self._epoch, trains=True) if sgd.ranks.size == 1 else self._epoch
+        self.epoch = sgd.choose_epoch(self._epoch, self._kernel_epoch)
 
     def fit(self, inputs: Tensor, value: Tensor, advantage: Tensor, average: Average = local_mean) -> Tensor:
         """Fits the returns `value + advantage`. Gives the share of their variance that `value` had explained."""
@@ -74,3 +76,21 @@ class CriticTrainer:
             model.forget()
 
         self.sgd.epoch(len(inputs), backward)
+
+    def _kernel_epoch(self, inputs: Tensor, targets: Tensor) -> None:
+        order = self.sgd.stream.permutation(len(inputs)).numpy()
+        _regress(self.sgd.arrays(len(inputs)), as_rows(inputs), targets.numpy(), order)
+
+
+@lean_kernel
+def _regress(sgd: SgdArrays, inputs: np.ndarray, targets: np.ndarray, order: np.ndarray) -> None:
+    """The kernel of `CriticTrainer._epoch`."""
+    for first in range(0, len(order), len(sgd.inputs)):
+        rows = order[first : first + len(sgd.inputs)]
+        x, errors, share = sgd.inputs[: len(rows)], sgd.outputs, np.float32(1 / len(rows))
+        gather(inputs, rows, x)
+        mlp_passes.forward(sgd.net, sgd.space, x, errors)
+        for i in range(len(rows)):
+            errors[i, 0] = share * (errors[i, 0] - targets[rows[i], 0])
+        mlp_passes.backward(sgd.net, sgd.space, x, errors, sgd.optimizer.grad)
+        optim.step(sgd.optimizer)

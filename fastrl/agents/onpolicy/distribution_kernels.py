@@ -9,6 +9,7 @@ from numpy import ndarray
 
 from fastrl.kernels import lean_kernel
 from fastrl.kernels.dense import exp
+from fastrl.kernels.simd import flat
 from fastrl.nets.distributions import ILLEGAL
 
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
@@ -22,12 +23,6 @@ class Distribution(NamedTuple):
     outputs: ndarray  # [B, outputs] means, or logits, which `normalize` turns into log probabilities
     p: ndarray  # [B, outputs] probabilities, set by `normalize`
 
-    @classmethod
-    def empty(cls, groups: tuple[int, ...], log_std: ndarray, rows: int) -> "Distribution":
-        """Returns room for `rows` distributions. `groups` is `Spec.action_groups`, and `log_std` is not copied."""
-        shape = (rows, sum(groups) or len(log_std))
-        return cls(group_edges(groups), log_std, np.zeros(shape, f32), np.zeros(shape, f32))
-
 
 def group_edges(groups: tuple[int, ...]) -> ndarray:
     """Returns `Distribution.edges` for these sizes of groups."""
@@ -40,8 +35,8 @@ def normalize(d: Distribution, action_mask: ndarray) -> None:
     if not len(d.edges):
         return
     rows, width = len(action_mask), d.outputs.shape[1]
-    logits, p = d.outputs.reshape(-1), d.p.reshape(-1)
-    legal = action_mask.reshape(-1)
+    logits, p = flat(d.outputs), flat(d.p)
+    legal = flat(action_mask)
     for i in range(len(legal)):
         logits[i] = logits[i] if legal[i] else f32(ILLEGAL)
     for row in range(rows):
@@ -85,7 +80,7 @@ def total_entropy(d: Distribution, rows: int) -> float:
     total = 0.0
     for j in range(len(d.log_std)):
         total += rows * (d.log_std[j] + _LOG_SQRT_2PI + 0.5)
-    log_p, p = d.outputs.reshape(-1), d.p.reshape(-1)
+    log_p, p = flat(d.outputs), flat(d.p)
     for i in range(rows * d.p.shape[1] if len(d.edges) else 0):
         total -= p[i] * log_p[i]
     return total
@@ -96,11 +91,11 @@ def total_kl(old: Distribution, new: Distribution) -> float:
     """Returns KL(old || new), summed over all rows."""
     total = 0.0
     for j in range(len(old.log_std)):
-        widening, inverse_std = float(new.log_std[j]) - float(old.log_std[j]), math.exp(-new.log_std[j])
+        widening, inverse_std = np.float64(new.log_std[j]) - old.log_std[j], math.exp(-new.log_std[j])
         total += len(old.outputs) * (widening + 0.5 * math.expm1(-2 * widening))
         for row in range(len(old.outputs)):
             total += 0.5 * ((new.outputs[row, j] - old.outputs[row, j]) * inverse_std) ** 2
-    p, old_log_p, new_log_p = old.p.reshape(-1), old.outputs.reshape(-1), new.outputs.reshape(-1)
+    p, old_log_p, new_log_p = flat(old.p), flat(old.outputs), flat(new.outputs)
     for i in range(len(p) if len(old.edges) else 0):
         total += p[i] * (old_log_p[i] - new_log_p[i])
     return total

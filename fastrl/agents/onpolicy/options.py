@@ -26,11 +26,11 @@ class OnPolicyOptions:
     gae_lambda: float = option(0.95, "GAE's lambda.", low=0, high=1)
 
 
-def task_kind(spec: "Spec") -> Literal["control", "locomotion", "grid", "pixels"]:
+def task_kind(spec: "Spec") -> Literal["control", "locomotion", "grid", "pixels", "mixed"]:
     """Returns the kind of task whose tuned defaults apply. Locomotion is continuous control of a larger body."""
     if spec.kind == "vector":
         return "locomotion" if not spec.action_groups and spec.shape[0] >= 8 else "control"
-    return "grid" if spec.kind == "grid" else "pixels"
+    return spec.kind if spec.kind in ("grid", "mixed") else "pixels"
 
 
 def net_for(spec: "Spec") -> str:

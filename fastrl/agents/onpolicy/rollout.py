@@ -1,9 +1,13 @@
 """Collecting a batch of steps from all envs with the present policy."""
 
+from typing import NamedTuple
+
+import numpy as np
 import torch
 from torch import Tensor
 
 from fastrl.agents.onpolicy.actor import ActorCritic
+from fastrl.agents.onpolicy.sgd import as_rows
 from fastrl.envs.base import BatchedEnv
 from fastrl.phases import Phases
 
@@ -52,31 +56,67 @@ class Rollout:
         self.valid[t] = valid
 
 
+class BatchArrays(NamedTuple):
+    """A `Batch` as kernels take it, with flat inputs. Without masks, `action_mask` has no columns."""
+
+    inputs: np.ndarray
+    action_mask: np.ndarray
+    action: np.ndarray
+    advantage: np.ndarray
+
+
+class Batch(NamedTuple):
+    """The steps to learn from, flat."""
+
+    inputs: Tensor  # [B, ...] encoded observations
+    action_mask: Tensor | None  # [B, outputs] bool
+    outputs: Tensor  # [B, outputs] of the policy that acted
+    action: Tensor  # [B, width]
+    value: Tensor  # [B] the critic's estimate, or zeros without one
+    advantage: Tensor  # [B]
+
+    def take(self, rows: Tensor) -> "Batch":
+        """Returns the steps that `rows` indexes."""
+        return Batch._make(None if field is None else field[rows] for field in self)
+
+    def arrays(self) -> BatchArrays:
+        """Returns views of a batch that is on the CPU."""
+        mask = np.empty((len(self.inputs), 0), bool) if self.action_mask is None else self.action_mask.numpy()
+        return BatchArrays(as_rows(self.inputs), mask, self.action.numpy(), self.advantage.numpy())
+
+
 class Collector:
     """Fills a rollout one step at a time, for any env, network and device."""
 
     def __init__(self, actor: ActorCritic, env: BatchedEnv, rollout: Rollout, phases: Phases) -> None:
         self.actor, self.env, self.rollout, self.phases = actor, env, rollout, phases
-        self._explore = actor.backend.graphs(self._sample)
+        self._captured = actor.backend.graphs(self._sample)
         self._obs = rollout.obs.unbind()  # indexing a tensor costs as much as a small copy, so views are made once
         self._masks = [None] * len(self._obs) if rollout.action_mask is None else rollout.action_mask.unbind()
-        fields = [rollout.outputs, rollout.action, rollout.reward, rollout.terminated, rollout.done, rollout.final_obs]
-        fields += [rollout.obs[1:]] + ([] if rollout.action_mask is None else [rollout.action_mask[1:]])
-        self._rows = [list(row) for row in zip(*fields, strict=True)]
+        self._choices = list(zip(rollout.outputs, rollout.action, strict=True))
+        outcomes = [rollout.reward, rollout.terminated, rollout.done, rollout.final_obs, rollout.obs[1:]]
+        outcomes += [] if rollout.action_mask is None else [rollout.action_mask[1:]]
+        self._outcomes = list(zip(*outcomes, strict=True))
 
     def _sample(self, obs: Tensor, action_mask: Tensor | None, noise: Tensor) -> tuple[Tensor, ...]:
         outputs = self.actor.model(self.actor.encode(obs))
         return outputs, *self.actor.choose(outputs + noise, action_mask)
 
+    def explore(self, t: int, noise: Tensor) -> Tensor:
+        """Samples the actions of time `t` and stores them. Returns them as the env takes them."""
+        outputs, action, env_action = self._captured(self._obs[t], self._masks[t], noise)
+        torch._foreach_copy_(self._choices[t], (outputs, action))
+        return env_action
+
     def collect(self, noise: Tensor) -> None:
         """Takes a step in every env for each row of `noise`, which comes from `ActorCritic.noise`."""
         for t, step_noise in enumerate(noise):
             self.phases.enter("act")
-            outputs, action, env_action = self._explore(self._obs[t], self._masks[t], step_noise)
+            env_action = self.explore(t, step_noise)
             self.phases.enter("env")
             step = self.env.step(env_action)
             self.phases.enter("store")
-            values = [outputs, action, step.reward, step.terminated, step.done, step.final_obs, step.obs]
-            torch._foreach_copy_(self._rows[t], values + ([] if step.action_mask is None else [step.action_mask]))
+            outcome = [step.reward, step.terminated, step.done, step.final_obs, step.obs]
+            torch._foreach_copy_(self._outcomes[t], outcome + ([] if step.action_mask is None else [step.action_mask]))
             if step.valid is not None:
                 self.rollout.store_valid(t, step.valid)

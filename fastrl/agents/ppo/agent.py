@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from fastrl.agents.api import Context
-from fastrl.agents.onpolicy.agent import Batch, OnPolicyAgent
+from fastrl.agents.onpolicy.agent import OnPolicyAgent
 from fastrl.agents.onpolicy.options import decay
+from fastrl.agents.onpolicy.rollout import Batch
 from fastrl.agents.onpolicy.sgd import MinibatchSgd
+from fastrl.agents.ppo.kernels import KernelEpoch
 from fastrl.agents.ppo.loss import Figures, clipped_loss
 from fastrl.agents.ppo.options import PpoOptions
 from fastrl.backend.distributed import Average
@@ -27,12 +29,12 @@ class PpoAgent(OnPolicyAgent):
         super().__init__(options, context)
         model, adam = self.actor.model, {"eps": _ADAM_EPS, "clip_norm": options.clip_norm}
         optimizer = Optimizer("adam", model.params, model.grad, self.actor.backend, options.lr, **adam)
-        self.sgd = MinibatchSgd(optimizer, options.minibatch, context.stream("minibatches"), self.ranks)
+        self.sgd = MinibatchSgd(model, optimizer, options.minibatch, context.stream("minibatches"), self.ranks)
         self._critic_lr = options.lr if options.critic_lr is None else options.critic_lr
         self.critic_trainer = self.make_critic_trainer(
             options.critic_epochs or options.epochs, options.critic_batch or options.minibatch, self._critic_lr, **adam
         )
-        self.epoch = context.backend.graphs(self._epoch, trains=True) if self.ranks.size == 1 else self._epoch
+        self.epoch = self.sgd.choose_epoch(self._epoch, KernelEpoch(self.actor, self.sgd, options))
 
     def learn(self) -> None:
         factor = decay(self.env.steps, self.options.lr_hold)
@@ -62,19 +64,16 @@ class PpoAgent(OnPolicyAgent):
 
         def backward(rows: Tensor, weight: float) -> None:
             steps = batch.take(rows)
-
-            def loss(outputs: Tensor, log_std: Tensor) -> tuple[Tensor, Tensor]:
+            outputs = actor.model.forward(steps.inputs).requires_grad_()
+            log_std = actor.log_std.clone().requires_grad_()
+            with torch.enable_grad():
                 new = actor.distribution(outputs, steps.action_mask, log_std)
                 log_ratio = new.log_prob(steps.action) - old_log_prob[rows]
                 figures = clipped_loss(log_ratio, steps.advantage, new.entropy(), options.clip, options.entropy_bonus)
-                return weight * figures.policy_loss.sum(), torch.stack(figures).sum(1)
-
-            leaves = [actor.model.forward(steps.inputs).requires_grad_(), actor.log_std.clone().requires_grad_()]
-            with torch.enable_grad():
-                total, sums = loss(*leaves)
-            actor.backward(*torch.autograd.grad(total, leaves, materialize_grads=True))
+                loss = weight * figures.policy_loss.sum()
+            actor.backward(*torch.autograd.grad(loss, (outputs, log_std), materialize_grads=True))
             actor.model.forget()
-            totals.add_(sums.detach())
+            totals.add_(torch.stack(figures).detach().sum(1))
 
         self.sgd.epoch(len(old_log_prob), backward)
         return totals / len(old_log_prob)

@@ -71,11 +71,18 @@ CLASSIC_PIXELS = CLASSIC | _preset(
     eval_every=102_400,
 )
 
+_NORMALIZED = _preset(normalize=True)  # beside images, only the numbers are normalised
+_TUNED = {"control": CONTROL, "locomotion": LOCOMOTION, "grid": GRID, "pixels": PIXELS, "mixed": PIXELS | _NORMALIZED}
+_CLASSIC = {
+    "control": CLASSIC,
+    "locomotion": CLASSIC,
+    "grid": CLASSIC_GRID,
+    "pixels": CLASSIC_PIXELS,
+    "mixed": CLASSIC_PIXELS | _NORMALIZED,
+}
+
 
 def defaults(spec: "Spec", given: dict[str, Any]) -> dict[str, Any]:
     """Returns the preset that `given` names, for the kind of task that `spec` describes."""
-    if given.get("preset") == "classic":
-        by_kind = {"control": CLASSIC, "locomotion": CLASSIC, "grid": CLASSIC_GRID, "pixels": CLASSIC_PIXELS}
-    else:
-        by_kind = {"control": CONTROL, "locomotion": LOCOMOTION, "grid": GRID, "pixels": PIXELS}
+    by_kind = _CLASSIC if given.get("preset") == "classic" else _TUNED
     return by_kind[task_kind(spec)] | {"net": net_for(spec)}

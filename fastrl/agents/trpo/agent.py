@@ -2,14 +2,18 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
 from fastrl.agents.api import Context
-from fastrl.agents.onpolicy.agent import Batch, OnPolicyAgent
+from fastrl.agents.onpolicy.agent import OnPolicyAgent
 from fastrl.agents.onpolicy.options import decay
+from fastrl.agents.onpolicy.rollout import Batch
+from fastrl.agents.onpolicy.sgd import runs_in_one_kernel
 from fastrl.agents.trpo import update
+from fastrl.agents.trpo.kernels import KernelStep
 from fastrl.agents.trpo.options import TrpoOptions
 from fastrl.backend.distributed import Average
 
@@ -23,22 +27,33 @@ class TrpoAgent(OnPolicyAgent):
         super().__init__(options, context)
         self.critic_trainer = self.make_critic_trainer(options.critic_epochs, options.critic_batch, options.critic_lr)
         self._captured = context.backend.graphs(self._natural_gradient, trains=True)
+        rows = self.rollout.done.numel()
+        in_kernels = self.ranks.size == 1 and runs_in_one_kernel(self.actor.model, rows)
+        self.kernel_step = KernelStep(self.actor, options, rows) if in_kernels else None
 
     def improve(self, batch: Batch, average: Average) -> dict[str, Any]:
         options, actor, steps = self.options, self.actor, len(batch.inputs)
+        params: Any = actor.model.params
         self.phases.enter("natural gradient")
         fisher_rows = self.stream.permutation(steps)[: math.ceil(options.fisher_fraction * steps)]
-        if self.ranks.size == 1:
-            old, step = self._captured(fisher_rows, *batch)
+        if self.kernel_step:
+            entropy, step, judge = self.kernel_step.natural_gradient(batch.arrays(), fisher_rows.numpy())
+            params = params.numpy()
         else:
-            old, step = update.natural_gradient(actor, options, batch, fisher_rows, average)
-        entropy = float(average(old.entropy().mean()))
-        judge = functools.partial(update.kl_and_gain, actor, batch, old)
+            entropy, step, judge = self._torch_step(batch, fisher_rows, average)
 
         self.phases.enter("line search")
         delta = options.delta * decay(self.env.steps, options.delta_hold)
-        kl, gain, tries = update.line_search(options, actor.model.params, step, delta, judge, average)
+        kl, gain, tries = update.line_search(options, params, step, delta, judge, average)
         return update.Report(kl, gain, tries, entropy)._asdict()
+
+    def _torch_step(self, batch: Batch, fisher_rows: Tensor, average: Average) -> tuple[float, Any, Callable[[], Any]]:
+        """Returns the policy's entropy, its natural gradient, and a judge of steps for the line search."""
+        if self.ranks.size == 1:
+            old, step = self._captured(fisher_rows, *batch)
+        else:
+            old, step = update.natural_gradient(self.actor, self.options, batch, fisher_rows, average)
+        return float(average(old.entropy().mean())), step, functools.partial(update.kl_and_gain, self.actor, batch, old)
 
     def _natural_gradient(self, fisher_rows: Tensor, *batch: Any) -> tuple[Any, Tensor]:
         """Takes the batch's fields one by one, because a captured function takes only tensors."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fastrl.agents.onpolicy.actor import ActorCritic
-from fastrl.agents.onpolicy.agent import Batch
+from fastrl.agents.onpolicy.rollout import Batch
 from fastrl.agents.trpo.options import TrpoOptions
 from fastrl.backend import Backend
 from fastrl.backend.distributed import Average, local_mean
@@ -83,27 +83,27 @@ def conjugate_gradient(
 
 def line_search(
     options: TrpoOptions,
-    params: Tensor,
-    step: Tensor,
+    params: Any,
+    step: Any,
     delta: float,
-    judge: Callable[[], Tensor],
+    judge: Callable[[], Any],
     average: Average = local_mean,
 ) -> tuple[float, float, int]:
     """Takes the longest tried part of `step` that keeps within `delta` and raises the surrogate, or none of it.
 
     `judge()` gives this rank's mean KL and surrogate gain at the present `params`. Returns those of the step that was
-    taken, and the number of tries.
+    taken, and the number of tries. The vectors may be tensors or numpy arrays.
     """
-    start = params.clone()
+    start = 1 * params  # a copy
     tries = options.line_search_tries if step.any() else 0
     for attempt in range(tries):
-        tried = start.add(step, alpha=delta**0.5 * options.line_search_shrink**-attempt)
-        params.copy_(tried)
+        tried = start + step * (delta**0.5 * options.line_search_shrink**-attempt)
+        params[:] = tried
         verdict = judge()
-        params.copy_(start)  # if a rank dies during the exchange, these are the weights that get saved
+        params[:] = start  # if a rank dies during the exchange, these are the weights that get saved
         kl, gain = average(verdict).tolist()
         if kl <= delta and gain > 0:
-            params.copy_(tried)
+            params[:] = tried
             return kl, gain, attempt + 1
     return 0.0, 0.0, tries
 
