@@ -11,15 +11,31 @@ import gymnasium
 from fastrl.errors import RunError, UsageError
 
 if TYPE_CHECKING:
+    from fastrl.envs.compiled import CompiledEnv
+    from fastrl.envs.registered import to_gymnasium
     from fastrl.evolution import EvolutionStrategy
     from fastrl.runs.policy import Policy, load
     from fastrl.runs.start import Run, resume, train
     from fastrl.views.export import export
 
 __version__ = "0.1.0"
-__all__ = ["EvolutionStrategy", "Policy", "Run", "RunError", "UsageError", "export", "load", "resume", "train"]
+__all__ = [
+    "CompiledEnv",
+    "EvolutionStrategy",
+    "Policy",
+    "Run",
+    "RunError",
+    "UsageError",
+    "export",
+    "load",
+    "resume",
+    "to_gymnasium",
+    "train",
+]
 
 _HOMES = {
+    "CompiledEnv": "envs.compiled",
+    "to_gymnasium": "envs.registered",
     "EvolutionStrategy": "evolution",
     "Policy": "runs.policy",
     "load": "runs.policy",
@@ -38,7 +54,15 @@ def __getattr__(name: str) -> Any:
     raise AttributeError(f"module 'fastrl' has no attribute {name!r}")
 
 
-for _name in ("Fruit-v0", "DeepSea-v0", "CartPole-v1", "Pendulum-v1"):
+for _name in (
+    "Fruit-v0",
+    "DeepSea-v0",
+    "CartPole-v1",
+    "Pendulum-v1",
+    "Acrobot-v1",
+    "MountainCar-v0",
+    "MountainCarContinuous-v0",
+):
     gymnasium.register(
         f"fastrl/{_name}",
         entry_point="fastrl.envs.registered:SingleEnv",

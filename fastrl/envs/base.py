@@ -45,19 +45,22 @@ class BatchedEnv(ABC):
     """N envs that step together and start their next episode by themselves."""
 
     rows_are_independent = True
-    info_keys: tuple[str, ...] = ()
+    time_limit: int | None = None
     kernel: Any = None
     action_mask: Tensor | None = None  # in a run with masks, the legal actions at the observations last returned
 
-    def __init__(self, spec: Spec, num_envs: int, backend: Backend, log_backend: Backend) -> None:
+    def __init__(
+        self, spec: Spec, num_envs: int, backend: Backend, log_backend: Backend, info_keys: tuple[str, ...] = ()
+    ) -> None:
         self.spec = spec
         self.num_envs = num_envs
         self.backend, self.device = backend, backend.device
-        self.episodes = EpisodeLog(num_envs, log_backend)
+        self.episodes = EpisodeLog(num_envs, log_backend, info_keys)
+        self.info_keys = info_keys
         self.steps = 0  # transitions so far, summed over envs
 
     @abstractmethod
-    def reset(self, paired: bool = False) -> Tensor:
+    def reset(self, paired: bool = False, again: bool = False) -> Tensor:
         """Starts a new episode everywhere. If `paired`, envs 2i and 2i + 1 get the same seed."""
 
     @abstractmethod

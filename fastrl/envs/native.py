@@ -1,177 +1,209 @@
-"""Built-in envs: all instances step at once on the agent's device."""
+"""A batch of compiled envs on the CPU. Beside a GPU, it hands its results over after each step."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
-from numba.np.unsafe.ndarray import to_fixed_tuple
 from torch import Tensor
 
-from fastrl import kernels
-from fastrl.backend import Backend
+from fastrl.backend import CPU, Backend
+from fastrl.backend.transfer import download, upload
 from fastrl.envs.base import BatchedEnv, RowStep, Step
+from fastrl.envs.compiled import CompiledEnv, defines, describe_error, fields, home
+from fastrl.envs.compiler import faults, program
+from fastrl.envs.compiler.driver import AUTORESET, CHOSEN_ONLY, OBSERVE, RESET, STEP
+from fastrl.envs.compiler.random import NEXT_EPISODE
+from fastrl.envs.compiler.rows import Rows
+from fastrl.envs.episodes import record_step
+from fastrl.envs.kernel import EnvKernel
+from fastrl.envs.options import EnvOptions
 from fastrl.envs.spec import Spec
-from fastrl.envs.tasks import Rules, Settings, State, Task
-from fastrl.kernels.portable import mix, portable, random_bits
-
-_NEXT_EPISODE = 1 << 32  # the counter of a stream that yields its successor
+from fastrl.errors import RunError, UsageError
+from fastrl.kernels.portable import mix, random_bits
 
 
-class NativeEnv(BatchedEnv):
-    def __init__(self, spec: Spec, task: Task, num_envs: int, seed: int, backend: Backend) -> None:
-        super().__init__(spec, num_envs, backend, log_backend=backend)
-        self.task, device = task, backend.device
-        self.state = torch.zeros(num_envs, task.rules.state_size, dtype=torch.float64, device=device)
-        self.elapsed = torch.zeros(num_envs, dtype=torch.int64, device=device)
-        self.streams = torch.zeros_like(self.elapsed)  # each env's randomness for its next episode
-        obs = torch.zeros(num_envs, *spec.shape, device=device)
-        flags = torch.zeros(num_envs, dtype=torch.bool, device=device)
-        self._step = Step(obs, obs.new_zeros(num_envs), flags, flags.clone(), obs.clone())
-        self._arrays = None
-        if backend.kernels:
-            self._kernel = _step_kernel(task.rules)
-            outputs = (obs.flatten(1), *self._step[1:4], self._step.final_obs.flatten(1))
-            self._arrays = [x.numpy() for x in (self.state, self.elapsed, self.streams, *outputs)]
-        self._advance = backend.graphs(self._advance_tensors)
-        self.seed(seed)
+class StreamedEnv(BatchedEnv):
+    """Envs in which an episode's randomness is one number, its stream. Equal streams give equal episodes."""
+
+    streams: Tensor  # [N] int64: the stream of each env's next episode
 
     def seed(self, seed: int) -> None:
+        """Gives the envs the streams of a seed."""
         self.streams.copy_(random_bits(mix(torch.tensor(seed)), torch.arange(self.num_envs)))
 
-    def reset(self, paired: bool = False) -> Tensor:
-        streams = self.streams[torch.arange(self.num_envs, device=self.device) // 2 * 2] if paired else self.streams
-        self.state.copy_(torch.stack(self.task.rules.start(streams, self.task.settings), 1))
-        self.streams.copy_(random_bits(self.streams, _NEXT_EPISODE))
-        self._step.done.zero_()
-        self.elapsed.zero_()
-        self.episodes.running.zero_()
-        return self._draw(self._step.obs)
-
-    def restart(self, mask: Tensor) -> Tensor:
-        """Starts a new episode where `mask` is set, and returns all observations."""
-        fresh = torch.stack(self.task.rules.start(self.streams, self.task.settings), 1)
-        self.state.copy_(torch.where(mask[:, None], fresh, self.state))
-        self.streams.copy_(torch.where(mask, random_bits(self.streams, _NEXT_EPISODE), self.streams))
-        self.elapsed.mul_(~mask)
-        return self._draw(self._step.obs)
-
-    def send(self, actions: Tensor) -> None:
-        if self._arrays:
-            self._kernel(
-                *self._arrays, actions.numpy().reshape(self.num_envs), self.task.settings, self.task.time_limit
-            )
-            self.episodes.record(self._step.reward, self._step.done)
-        else:
-            self._advance(actions)
-
-    def _advance_tensors(self, actions: Tensor) -> None:
-        task, step = self.task, self._step
-        state, reward, terminated = task.rules.advance(self.state.unbind(1), actions.view(-1).double(), task.settings)
-        self.state.copy_(torch.stack(state, 1))
-        self.elapsed.add_(1)
-        step.reward.copy_(reward)
-        step.terminated.copy_(terminated)
-        step.done.copy_(terminated | (self.elapsed >= task.time_limit))
-        self._draw(step.final_obs)
-        self.restart(step.done)
-        self.episodes.record(step.reward, step.done)
-
-    def recv(self) -> Step:
-        self.steps += self.num_envs
-        return self._step
-
-    def step_rows(self, actions: Tensor, rows: Tensor) -> RowStep:
-        if len(rows) == self.num_envs:
-            return super().step_rows(actions, rows)
-        tables = [(table, table.clone()) for table in (self.state, self.elapsed, self.streams)]
-        outcome = super().step_rows(actions, rows)
-        for table, before in tables:  # stepping them all and taking most of it back is cheaper than picking
-            table.copy_(before.index_copy_(0, rows, table[rows]))
-        return outcome
-
-    def _draw(self, obs: Tensor) -> Tensor:
-        return draw_tensors(obs, self.task, self.state)
-
-    def picture(self) -> np.ndarray:
-        from fastrl.envs.pictures import PICTURES
-
-        seen = self._step.final_obs if self._step.done[0] else self._step.obs
-        return np.asarray(PICTURES[self.spec.name](seen[0].cpu().numpy()))
+    def _prepare_streams(self, paired: bool, again: bool) -> Tensor:
+        """Sets the streams that a reset starts from, and returns those that are to follow it."""
+        self._reset_streams: Tensor = self._reset_streams if again else self.streams.clone()
+        rows = torch.arange(self.num_envs, device=self.streams.device)
+        self.streams.copy_(self._reset_streams[rows // 2 * 2] if paired else self._reset_streams)
+        return random_bits(self._reset_streams, NEXT_EPISODE)
 
     def resume_at(self, steps: int) -> None:
         super().resume_at(steps)
         self.streams.copy_(random_bits(self.streams, -steps))
 
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"state": self.state, "elapsed": self.elapsed, "streams": self.streams}
 
-    def load_state_dict(self, state: dict[str, Any]) -> Tensor:
-        super().load_state_dict(state)
-        for name in ("state", "elapsed", "streams"):
-            getattr(self, name).copy_(state[name])
-        return self._draw(self._step.obs)
-
-
-def draw_tensors(obs: Tensor, task: Task, state: Tensor) -> Tensor:
-    """Writes the observations of states [N, S]."""
-    seen = torch.stack(task.rules.observe(state.unbind(1), task.settings), 1)
-    if task.rules.grid:
-        obs.zero_().flatten(1).scatter_(1, seen.long().clamp(min=0), (seen >= 0).float())
-        return obs
-    return obs.copy_(seen)
-
-
-@portable
-def draw(obs: np.ndarray, seen: State, grid: bool) -> None:
-    """Inside a kernel: writes what `Rules.observe` gave into one flat observation."""
-    if grid:
-        for i in range(len(obs)):
-            obs[i] = 0
-        for cell in seen:
-            if cell >= 0:
-                obs[int(cell)] = 1
-    else:
-        for i in range(len(seen)):
-            obs[i] = seen[i]
-
-
-def task_kernel(function: Callable[..., Any], rules: Rules) -> Callable[..., Any]:
-    """Compiles a closure over `rules` under a name of its own: cached closures that share a name can be mixed up."""
-    function.__qualname__ += rules.advance.__name__
-    return kernels.lean_kernel(function)
-
-
-@functools.cache
-def _step_kernel(rules: Rules) -> Callable[..., None]:
-    start, advance, observe, state_size, grid = rules
-
-    def step(
-        states: np.ndarray,
-        elapsed: np.ndarray,
-        streams: np.ndarray,
-        obs: np.ndarray,
-        reward: np.ndarray,
-        terminated: np.ndarray,
-        done: np.ndarray,
-        final_obs: np.ndarray,
-        actions: np.ndarray,
-        settings: Settings,
-        time_limit: int,
+class NativeEnv(StreamedEnv):
+    def __init__(
+        self,
+        spec: Spec,
+        env: CompiledEnv,
+        num_envs: int,
+        seed: int,
+        backend: Backend,
+        time_limit: int | None,
+        options: EnvOptions,
     ) -> None:
-        for env in range(len(states)):
-            state = to_fixed_tuple(states[env], state_size)
-            state, reward[env], terminated[env] = advance(state, np.float64(actions[env]), settings)
-            elapsed[env] += 1
-            done[env] = terminated[env] or elapsed[env] >= time_limit
-            if done[env]:
-                draw(final_obs[env], observe(state, settings), grid)
-                state = start(streams[env], settings)
-                streams[env] = random_bits(streams[env], _NEXT_EPISODE)
-                elapsed[env] = 0
-            draw(obs[env], observe(state, settings), grid)
-            for i in range(state_size):
-                states[env, i] = state[i]
+        super().__init__(spec, num_envs, backend, log_backend=CPU, info_keys=options.info)
+        self.env, self.time_limit, self._portable = env, time_limit, getattr(env, "portable", False)
+        self.rows = rows = Rows(env, spec, num_envs, time_limit, options.info)
+        self.streams, self._healthy = torch.from_numpy(rows.streams), True
+        masks = (rows.action_mask, rows.final_action_mask) if spec.masked else ()
+        obs, final_obs = (torch.from_numpy(x).view(num_envs, *spec.shape) for x in (rows.obs, rows.final_obs))
+        flags = map(torch.from_numpy, (rows.reward, rows.terminated, rows.done))
+        self._step = Step(obs, *flags, final_obs, None, *map(torch.from_numpy, masks))  # type: ignore[call-arg]
+        self._uploads = self.device.type != "cpu"
+        if options.uncompiled and not self._portable:
+            self._call = functools.partial(_run_in_python, rows.in_python(range(num_envs)))
+        else:
+            compiled = program.load(rows)
+            self._call = functools.partial(compiled.run, rows.address)
+            if backend.kernels:
+                buffers = {name: getattr(rows, name) for name in EnvKernel._fields if hasattr(rows, name)}
+                self.kernel = EnvKernel(compiled.address, rows.address, *self.episodes.arrays, **buffers)
+        self.seed(seed)
 
-    return task_kernel(step, rules)
+    def run(self, operation: int) -> None:
+        """Carries out one of the driver's operations on all rows."""
+        try:
+            self._call(operation, 0, self.num_envs)
+        except Exception as error:
+            self._healthy = False
+            explained = faults.run_error(self.rows, self.steps, error)
+            raise explained from explained.__cause__
+
+    def raise_fault(self) -> NoReturn:
+        """Raises the error that made `step_envs` or `reset_envs` return False."""
+        self._healthy = False
+        raise faults.run_error(self.rows, self.steps)
+
+    def reset(self, paired: bool = False, again: bool = False) -> Tensor:
+        following = self._prepare_streams(paired, again)
+        self.run(RESET)
+        self.streams.copy_(following)
+        self.episodes.running.zero_()
+        self._healthy = True
+        return self._observations()
+
+    def restart(self, chosen: np.ndarray) -> None:
+        """Starts a new episode in the `chosen` envs."""
+        self.rows.chosen[:] = chosen
+        self.run(RESET | CHOSEN_ONLY)
+
+    def _observations(self) -> Tensor:
+        self.action_mask = self._upload(self._step.action_mask)
+        return upload(self._step.obs, self.device)
+
+    def _upload(self, data: Any) -> Any:
+        return None if data is None else upload(data, self.device)
+
+    def _take(self, actions: Tensor, rows: Any, count: int) -> None:
+        try:
+            self.rows.actions[rows] = download(actions).reshape(count, self.spec.action_width)
+        except ValueError:
+            shape = (count,) if self.spec.discrete else (count, self.spec.action_width)
+            raise RunError(f"{self.spec.name} takes actions of shape {shape}, not {tuple(actions.shape)}.") from None
+
+    def send(self, actions: Tensor) -> None:
+        rows = self.rows
+        self._take(actions, ..., self.num_envs)
+        self.run(STEP | AUTORESET)
+        record_step(*self.episodes.arrays, rows.reward, rows.done, rows.info)
+
+    def recv(self) -> Step:
+        self.steps += self.num_envs
+        step = Step(*map(self._upload, self._step)) if self._uploads else self._step
+        self.action_mask = step.action_mask
+        return step
+
+    def on_host(self, step: Step) -> Step:
+        return self._step
+
+    def step_rows(self, actions: Tensor, rows: Tensor) -> RowStep:
+        ids, batch = rows.cpu().numpy(), self.rows
+        self._take(actions, ids, len(ids))
+        batch.chosen[:] = False
+        batch.chosen[ids] = True
+        self.run(STEP | CHOSEN_ONLY)
+        self.steps += len(ids)
+        done = batch.done[ids]
+        if done.any():  # as an automatic reset would, so that the next episodes do not depend on how these were played
+            self.streams[ids[done]] = random_bits(self.streams[ids[done]], NEXT_EPISODE)
+        self.action_mask = self._upload(batch.action_mask[ids] if self.spec.masked else None)
+        obs, info = batch.obs[ids].reshape(len(ids), *self.spec.shape), batch.info[ids] if self.info_keys else None
+        return RowStep(*map(self._upload, (obs, batch.reward[ids], done, info)))
+
+    @functools.cached_property
+    def _first(self) -> CompiledEnv:
+        return self.rows.view(0)
+
+    def picture(self) -> np.ndarray:
+        if not defines(self.env, "render"):
+            raise UsageError(f"{self.spec.name} cannot be drawn. Give it a render() that returns an RGB array.")
+        problem = f"{home(type(self.env).render)}: {self.spec.name} cannot be drawn: its render()"
+        try:
+            frame = np.asarray(self._first.render())
+        except Exception as error:
+            raise UsageError(f"{problem} raised {describe_error(error)}") from error
+        if frame.ndim != 3 or frame.shape[2] != 3 or frame.dtype.kind not in "iu":
+            raise UsageError(f"{problem} must return uint8 [height, width, 3], not {frame.dtype} {list(frame.shape)}.")
+        return frame.astype(np.uint8)
+
+    @property
+    def state(self) -> Tensor:
+        """[N, fields] float64: the state of a portable env, as `DeviceEnv` has it."""
+        return torch.from_numpy(self.rows.words.view(np.float64)[:, -len(self.env.state) :])
+
+    def _saved(self) -> dict[str, Any]:
+        """Returns views of all that the episodes under way depend on."""
+        rows = self.rows
+        common = {"elapsed": torch.from_numpy(rows.elapsed), "streams": self.streams}
+        if self._portable:
+            return common | {"state": self.state}
+        # The state is saved as bits, since an env may well keep a NaN or an infinity in it.
+        arrays = {"records": rows.words, "obs": rows.obs, "action_mask": rows.action_mask}
+        return common | {name: torch.from_numpy(array) for name, array in arrays.items() if array.size}
+
+    @property
+    def task(self) -> Any:
+        from fastrl.envs.tasks_old import make_task
+
+        return make_task(self.spec.name, self.time_limit, **{x: getattr(self.env, x) for x in self.env.parameters})
+
+    def _fields(self) -> str:
+        return ", ".join(f"{name}: {dtype}" for name, dtype in fields(self.env).items())
+
+    def state_dict(self) -> dict[str, Any]:
+        if not self._healthy:  # an env stopped in the middle of a step
+            return super().state_dict()
+        saved = {name: tensor.contiguous() for name, tensor in self._saved().items()}
+        return super().state_dict() | saved | ({} if self._portable else {"fields": self._fields()})
+
+    def load_state_dict(self, state: dict[str, Any]) -> Tensor | None:
+        super().load_state_dict(state)
+        if "streams" not in state or state.get("fields", self._fields()) != self._fields():
+            return None  # the env failed, or its `state` has been edited since
+        for name, tensor in self._saved().items():
+            tensor.copy_(state[name])
+        if self._portable:
+            self.run(OBSERVE)
+        return self._observations()
+
+
+def _run_in_python(rows: list[Any], operation: int, first: int, last: int) -> None:
+    for row in rows[first:last]:
+        row.run(operation)
+
+
+from fastrl.envs.tasks_old import draw, draw_tensors, task_kernel  # noqa

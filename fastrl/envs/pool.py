@@ -153,7 +153,7 @@ class PoolEnv(HostEnv):
             self.pool = envpool.make_gymnasium(self._task, seed=env_seeds.tolist(), **self._kwargs)
             self.pool.observation_space, self.pool.action_space  # noqa: B018  Built on first use.
 
-    def reset(self, paired: bool = False) -> Tensor:
+    def reset(self, paired: bool = False, again: bool = False) -> Tensor:
         if self.pool is None or paired != self._paired:
             self._build(paired)
         raw, info = self.pool.reset()

@@ -18,10 +18,12 @@ from fastrl.backend import CPU, Backend
 from fastrl.backend.machine import require_memory
 from fastrl.envs import pool
 from fastrl.envs.base import BatchedEnv
+from fastrl.envs.compiled import CompiledEnv, instantiate
+from fastrl.envs.device import DeviceEnv, PortableEnv
 from fastrl.envs.native import NativeEnv
 from fastrl.envs.options import EnvOptions
 from fastrl.envs.spec import Spec
-from fastrl.envs.tasks import TASKS, make_task
+from fastrl.envs.tasks import TASKS
 from fastrl.envs.vector import GymnasiumEnv
 from fastrl.errors import UsageError, suggest
 
@@ -39,6 +41,8 @@ class EnvSource:
     single_instance: bool = False
     reference: str | None = None
     fps: float = 25.0
+    compiled: Any = None
+    options: EnvOptions = EnvOptions()
 
     def close(self) -> None:
         """Releases an instance that was built to learn its spaces and never used."""
@@ -46,7 +50,7 @@ class EnvSource:
     @property
     def on_host(self) -> bool:
         """Whether it steps on the CPU wherever the agent is."""
-        return self.backend != "native"
+        return not isinstance(self.compiled, PortableEnv) or bool(self.options.info)
 
     @property
     def has_threads(self) -> bool:
@@ -70,9 +74,10 @@ class EnvSource:
         each = 16 * math.prod(self.spec.shape) + (2**20 if self.spec.kind == "atari" else 256)
         require_memory(num_envs * each, CPU.device, f"{num_envs:,} envs of {self.spec.name}", "Use fewer.")
         if self.backend == "native":
-            task = make_task(self.spec.name, **self.kwargs)
-            task = dataclasses.replace(task, time_limit=min(task.time_limit, time_limit or task.time_limit))
-            return NativeEnv(self.spec, task, num_envs, seed, backend)
+            limit = min(filter(None, [self.compiled.max_episode_steps, time_limit]), default=None)
+            if isinstance(self.compiled, PortableEnv) and not backend.kernels and not self.options.info:
+                return DeviceEnv(self.spec, self.compiled, num_envs, seed, backend, limit)
+            return NativeEnv(self.spec, self.compiled, num_envs, seed, backend, limit, self.options)
         if self.backend == "envpool":
             kwargs = dict(self.kwargs)
             if time_limit:
@@ -106,15 +111,16 @@ def find(
     num_envs: int | None = None,
 ) -> EnvSource:
     """`auto` takes the first that knows the id of: built-in, envpool, Gymnasium."""
-    kwargs = kwargs or {}
+    kwargs, options = kwargs or {}, options or EnvOptions()
+    if isinstance(env, type) and issubclass(env, CompiledEnv):
+        return _compiled(env.__name__, env, kwargs, options)
     if callable(env):
         if backend not in ("auto", "gymnasium"):
             raise UsageError(f"An env made by a function runs on the gymnasium backend, not on {backend}.")
         return _probe(getattr(env, "__name__", "env"), functools.partial(env, **kwargs), kwargs, twice=True)
     short = env.removeprefix("fastrl/")
     if backend in ("auto", "native") and short in TASKS:
-        task = make_task(short, **kwargs)
-        return EnvSource(Spec.of(short, task.observation_space, task.action_space), "native", kwargs)
+        return _compiled(short, TASKS[short], kwargs, options)
     if backend == "native":
         raise UsageError(f"{env} is not built in; the built-in envs are {', '.join(TASKS)}.")
     if backend != "gymnasium" and ":" not in env and pool.translate(env)[0] in pool.known_ids():
@@ -134,6 +140,12 @@ def find(
     if backend == "auto" and ":" not in env and not pool.library():
         return dataclasses.replace(source, note="envpool is not installed, so Gymnasium serves, which is slower.")
     return source
+
+
+def _compiled(name: str, cls: Any, kwargs: dict[str, Any], options: EnvOptions) -> EnvSource:
+    env = instantiate(cls, kwargs)
+    spec = Spec.of(name, env.observation_space, env.action_space, options=options)
+    return EnvSource(spec, "native", kwargs, fps=env.render_fps, compiled=env, options=options)
 
 
 def catalogue() -> dict[str, list[str]]:

@@ -42,8 +42,8 @@ class GymnasiumEnv(HostEnv):
     def _observe(self, raw: object, rows: np.ndarray | None = None) -> np.ndarray:
         return super()._observe(raw, rows).copy()  # an env may reuse its array
 
-    def reset(self, paired: bool = False) -> Tensor:
-        self._seed = derive(self._seed, "reset")
+    def reset(self, paired: bool = False, again: bool = False) -> Tensor:
+        self._seed = self._seed if again else derive(self._seed, "reset")
         seed: Any = self._seed
         if isinstance(self._envs.unwrapped, SyncVectorEnv | AsyncVectorEnv):  # others take one seed for all
             seed = seeds(seed, "envs", self.num_envs).repeat(2 if paired else 1)[: self.num_envs].tolist()

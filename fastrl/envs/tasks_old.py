@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
+import torch
+from fastrl import kernels
 from fastrl.errors import UsageError
 from fastrl.kernels.portable import clip, cos, floor, mix, portable, random_uniform, real, sin, where, whole
 
@@ -182,3 +184,32 @@ def make_task(name: str, max_episode_steps: int | None = None, **kwargs: Any) ->
         return task
     _require("max_episode_steps", max_episode_steps, 1, 2**62)
     return dataclasses.replace(task, time_limit=int(max_episode_steps))
+
+
+def draw_tensors(obs: Any, task: Task, state: Any) -> Any:
+    """Writes the observations of states [N, S]."""
+    seen = torch.stack(task.rules.observe(state.unbind(1), task.settings), 1)
+    if task.rules.grid:
+        obs.zero_().flatten(1).scatter_(1, seen.long().clamp(min=0), (seen >= 0).float())
+        return obs
+    return obs.copy_(seen)
+
+
+@portable
+def draw(obs: np.ndarray, seen: State, grid: bool) -> None:
+    """Inside a kernel: writes what `Rules.observe` gave into one flat observation."""
+    if grid:
+        for i in range(len(obs)):
+            obs[i] = 0
+        for cell in seen:
+            if cell >= 0:
+                obs[int(cell)] = 1
+    else:
+        for i in range(len(seen)):
+            obs[i] = seen[i]
+
+
+def task_kernel(function: Callable[..., Any], rules: Rules) -> Callable[..., Any]:
+    """Compiles a closure over `rules` under a name of its own: cached closures that share a name can be mixed up."""
+    function.__qualname__ += rules.advance.__name__
+    return kernels.lean_kernel(function)

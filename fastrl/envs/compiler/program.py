@@ -1,0 +1,111 @@
+"""Compiles the driver for an env, once: the result is kept in this process and on disk."""
+
+import contextlib
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numba
+from numba.core import types
+from numba.core.caching import FunctionCache
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
+
+from fastrl.envs.compiled import mistake
+from fastrl.envs.compiler import faults
+from fastrl.envs.compiler.objects import Column, Gathered, ObjectType, constructor
+from fastrl.envs.compiler.rows import Rows
+from fastrl.envs.compiler.translate import Translator
+from fastrl.errors import UsageError
+from fastrl.kernels.fingerprint import fingerprint
+
+SIGNATURE = types.none(types.int64, types.int64, types.int64, types.int64)
+_COMPILER = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+_KEPT_ON_DISK = 200  # programs; every edit of an env makes one
+
+
+class Program(NamedTuple):
+    """The function `run(table, operation, first, last)`, which carries out an operation on a range of rows."""
+
+    run: Any
+    address: int  # of its machine code, for other kernels
+
+
+_programs: dict[str, Program] = {}
+
+
+def load(rows: Rows) -> Program:
+    """Returns the program for these rows. Raises `UsageError` if the env's code cannot be compiled."""
+    members = rows.layout.members
+    with global_compiler_lock:
+        translator = Translator(members["env"], trusted=getattr(rows.env, "portable", False))
+        translator.names.add("run")
+        layouts = [_describe(translator.reach(x)) for x in (rows.layout, members["env"], members["rng"])]
+        key = fingerprint(layouts, translator.sources, _COMPILER, cpu_target.target_context.codegen().magic_tuple())
+        if key not in _programs:
+            _programs[key] = _compile(rows, translator, key)
+        return _programs[key]
+
+
+def _describe(members: dict[str, Any]) -> list[tuple[str, str]]:
+    """Returns what the compiled code knows of some members, which does not include the values in columns."""
+    return [(name, repr(x) if isinstance(x, Column | Gathered) else type(x).__name__) for name, x in members.items()]
+
+
+def _compile(rows: Rows, translator: Translator, key: str) -> Program:
+    row_type = ObjectType(rows.layout, translator)
+    row_at = constructor(row_type)
+
+    def run(table: int, operation: int, first: int, last: int) -> None:
+        for row in range(first, last):
+            row_at(table, row).run(operation)
+
+    run.__qualname__ = f"env_{key}"
+    dispatcher = numba.njit(run, nogil=True, no_cfunc_wrapper=True)
+    with contextlib.suppress(RuntimeError):  # no folder is writable, so every process compiles afresh
+        dispatcher._cache = _Cache(run)
+    try:
+        with warnings.catch_warnings(action="ignore", category=numba.NumbaWarning):
+            dispatcher.compile(SIGNATURE)
+    except Exception as error:
+        raise _explain(rows, row_type, translator, error) from (error if numba.config.DEVELOPER_MODE else None)
+    compiled = dispatcher.overloads[SIGNATURE.args]
+    return Program(dispatcher, compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name))
+
+
+def _explain(rows: Rows, row_type: ObjectType, translator: Translator, error: Exception) -> UsageError:
+    _check_returns(rows, row_type)
+    code, error = next(iter(translator.failures.items()), (type(rows.env).step.__code__, error))
+    return faults.compile_error(type(rows.env).__name__, code, error)
+
+
+def _check_returns(rows: Rows, row_type: ObjectType) -> None:
+    """Refuses methods that return what a Gymnasium env's would."""
+    env_type: Any = row_type.parts["env"]
+    for name in ("step", "observe", "action_mask"):
+        for signature in env_type.method(name).dispatcher.nopython_signatures:
+            result, method = signature.return_type, getattr(type(rows.env), name)
+            pair = isinstance(result, types.BaseTuple) and len(result) == 2
+            if name == "step" and not (pair and all(isinstance(x, types.Number | types.Boolean) for x in result)):
+                raise mistake(method, f"it must always return two numbers, (reward, terminated), not {result}.")
+            if name != "step" and result != types.none:
+                raise mistake(method, "it must fill its argument in place, as in obs[0] = x, and return nothing.")
+
+
+class _Cache(FunctionCache):
+    """A file for each program, whose name holds the key. A cache that cannot be read or written is done without."""
+
+    def _index_key(self, signature: Any, codegen: Any) -> tuple:
+        return signature, codegen.magic_tuple()
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        with contextlib.suppress(Exception):
+            return super().load_overload(signature, context)
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        with contextlib.suppress(OSError):
+            self.flush()
+            super().save_overload(signature, compiled)
+            files = sorted(Path(self.cache_path).glob("program.env_*"), key=lambda file: file.stat().st_mtime)
+            for file in files[: -2 * _KEPT_ON_DISK]:
+                file.unlink()

@@ -1,0 +1,172 @@
+"""The memory of a batch of compiled envs, and the attributes through which the driver and the env see one row."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from fastrl.envs import observations
+from fastrl.envs.compiled import CompiledEnv, fields
+from fastrl.envs.compiler import driver
+from fastrl.envs.compiler.objects import Column, Constant, Gathered, Layout, Method, Table, python_class
+from fastrl.envs.compiler.random import Random
+from fastrl.envs.spec import Spec
+
+NO_LIMIT = 2**62
+_COUNTERS = {"rng stream": np.int64, "rng counter": np.int64, "elapsed steps": np.int64, "pending operation": np.int64}
+_LARGE = 1024  # bytes; a larger field is not backed up before every step, which would cost more than the step
+_DRAWS = ("random", "uniform", "integers", "normal", "exponential", "poisson")
+
+
+def zeros(*shape: int, dtype: Any) -> np.ndarray:
+    """Returns an array that starts on a cache line, as torch's do."""
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    return torch.zeros(size + 8, dtype=torch.uint8).numpy()[:size].view(dtype).reshape(shape)
+
+
+class Rows:
+    """Owns the buffers of `count` envs. `layout` describes one row of them, and `address` locates them all."""
+
+    def __init__(self, env: CompiledEnv, spec: Spec, count: int, time_limit: int | None, info: Sequence[str]) -> None:
+        self.env, self.spec, self._table = env, spec, Table()
+        size, masks = int(np.prod(spec.shape)), spec.action_size if spec.masked else 0
+        self.obs, self.final_obs = (zeros(count, size, dtype=spec.dtype) for _ in range(2))
+        self.reward = zeros(count, dtype=np.float32)
+        self.terminated, self.done, self.chosen = (zeros(count, dtype=bool) for _ in range(3))
+        self.action_mask, self.final_action_mask = (zeros(count, masks, dtype=bool) for _ in range(2))
+        self.actions = zeros(count, spec.action_width, dtype=np.float64)
+        self.info = zeros(count, len(info), dtype=np.float64)
+        self.streams, self.stream_backup = (zeros(count, dtype=np.int64) for _ in range(2))
+        self.records, self.words, self.backup = _records(fields(env), count)
+        self.state = self.words.view(np.uint8)
+
+        table, grid = self._table, len(spec.shape) > 1
+        members: dict[str, Any] = {name: table.column(getattr(self, name), grid) for name in ("obs", "final_obs")}
+        for name in ("reward", "terminated", "done", "chosen", "action_mask", "final_action_mask", "actions", "info"):
+            members[name] = table.column(getattr(self, name))
+        for name in ("stream_backup", "backup"):
+            members[name] = table.column(getattr(self, name))
+        state = table.fields(self.records)
+        stream, counter, members["elapsed"], members["pending"] = (state.pop(name) for name in _COUNTERS)
+        draws = {name: Method(getattr(Random, name)) for name in _DRAWS}
+        members |= {
+            "stream": table.column(self.streams),
+            "record": table.column(self.words),
+            "time_limit": table.shared(time_limit or NO_LIMIT),
+            "measures": Gathered(tuple(state[name] for name in info)),
+            "rng": Layout("rng", {"stream": stream, "counter": counter} | draws, f"It has {', '.join(_DRAWS)}."),
+            "run": Method(driver.Row.run),
+            "mask": Method(driver.mask_actions if spec.masked else driver.mask_nothing),
+        }
+        members |= self._action_members(count) | self._observation_members(count)
+        hint = "Declare what changes in `state`, and what does not in `parameters`."
+        members["env"] = Layout(type(env).__name__, self._env_members() | state, hint)
+        self.layout = Layout("row", members)
+        self._words = np.array(table.words, np.int64)
+        self.address = self._words.ctypes.data
+
+    @property
+    def elapsed(self) -> np.ndarray:
+        """The length so far of each env's episode."""
+        return self.records["elapsed steps"]
+
+    @property
+    def pending(self) -> np.ndarray:
+        """The operation that each env was in when it failed, or 0."""
+        return self.records["pending operation"]
+
+    def in_python(self, rows: Sequence[int]) -> list[Any]:
+        """Returns these rows as Python objects, whose `run` is the uncompiled driver."""
+        members = self.layout.members
+        row_class, rng_class = python_class(self.layout, driver.Row), python_class(members["rng"], Random)
+        env_class = python_class(members["env"], type(self.env))
+        return [row_class(row, env=env_class(row, **vars(self.env)), rng=rng_class(row)) for row in rows]
+
+    def view(self, row: int) -> Any:
+        """Returns an instance of the env's class that shows a row's state and may have attributes of its own."""
+        return python_class(self.layout.members["env"], type(self.env), strict=False)(row, **vars(self.env))
+
+    def _action_members(self, count: int) -> dict[str, Any]:
+        actions, groups, table = self.spec.actions, self.spec.action_groups, self._table
+        if groups:
+            decode = driver.decode_discrete if self.spec.discrete else driver.decode_multi_discrete
+            low, high = actions.get("starts", [actions.get("start")]), groups
+        else:
+            decode, low, high = driver.decode_box, actions["low"], actions["high"]
+        action = zeros(count, *actions.get("shape") or [1], dtype=np.int64 if groups else np.float64)
+        return {
+            "decode": Method(decode),
+            "action": table.column(action),
+            "flat_action": table.column(action.reshape(count, -1)),
+            "action_low": table.shared(np.array(low, np.float64), any_size=False),
+            "action_high": table.shared(np.array(high, np.float64), any_size=False),
+            "action_groups": Constant(groups),
+        }
+
+    def _observation_members(self, count: int) -> dict[str, Any]:
+        layout, space, table = self.spec.observations, self.env.observation_space, self._table
+        shape, members = space.shape or (1,), {}
+        dtype = np.dtype(np.float32 if space.dtype == np.float16 else space.dtype)  # numba has no float16
+        if layout["type"] != "box":
+            counts, starts = observations.categories(layout)
+            encode, self.canvas = driver.encode_one_hot, zeros(count, *shape, dtype=np.int64)
+            members = {"counts": table.shared(counts), "starts": table.shared(starts)}
+        elif dtype != self.obs.dtype or layout["channels_last"] or layout["divisor"] != 1:
+            order = np.arange(self.obs.shape[1], dtype=np.uint32).reshape(shape)
+            order = order.transpose(2, 0, 1) if layout["channels_last"] else order
+            encode, self.canvas = driver.encode_box, zeros(count, *shape, dtype=dtype)
+            members = {"order": table.shared(order.ravel()), "divisor": table.shared(layout["divisor"])}
+        else:
+            trusted = self.spec.pixels or getattr(self.env, "portable", False)
+            encode = driver.encode_nothing if trusted else driver.check_finite
+            self.canvas = self.obs.reshape(count, *shape)
+        return members | {
+            "encode": Method(encode),
+            "canvas": table.column(self.canvas, any_size=len(shape) > 1),
+            "flat_canvas": table.column(self.canvas.reshape(count, -1), any_size=len(shape) > 1),
+        }
+
+    def _env_members(self) -> dict[str, Any]:
+        """Returns all that `self` has besides its state: methods, parameters, class constants and configure's work."""
+        members: dict[str, Any] = {}
+        for name in dir(self.env):
+            value = inspect.getattr_static(self.env, name)
+            if name.startswith("__") or name in ("state", "parameters"):
+                continue
+            if inspect.isfunction(getattr(value, "py_func", value)) and name not in vars(self.env):
+                members[name] = Method(value)
+            elif isinstance(value, property) and value.fget:
+                members[name] = Method(value.fget, is_property=True)
+            else:
+                members[name] = self._shared(getattr(self.env, name))
+        return members
+
+    def _shared(self, value: Any) -> Column | Constant:
+        array = as_numbers(value)
+        if array is None:
+            return Constant(value)
+        return self._table.shared(array, as_tuple=type(value) is tuple and array.ndim == 1 and 0 < len(array) <= 32)
+
+
+def as_numbers(value: Any) -> np.ndarray | None:
+    """Returns a number, an array or nested lists of numbers as an array that numba can read, or else None."""
+    if type(value) not in (bool, int, float, list, tuple) and not isinstance(value, np.ndarray | np.generic):
+        return None
+    try:
+        array = np.asarray(value)
+    except ValueError:  # rows of different lengths
+        return None
+    if array.dtype.kind not in "biuf":
+        return None
+    return array.astype(np.float64 if array.dtype.char in "eg" else array.dtype.newbyteorder("="), copy=False)
+
+
+def _records(state: dict[str, np.dtype], count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Returns the states as a structured array, the same memory as words, and room to back up its first words."""
+    small = {name: np.dtype(dtype) for name, dtype in (_COUNTERS | state).items() if np.dtype(dtype).itemsize <= _LARGE}
+    dtype = np.dtype(list((small | state).items()), align=True)
+    words = zeros(count, dtype.itemsize // 8, dtype=np.int64)
+    backed_up = np.dtype(list(small.items()), align=True).itemsize // 8
+    return words.view(dtype)[:, 0], words, zeros(count, backed_up, dtype=np.int64)
