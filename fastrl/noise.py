@@ -25,7 +25,7 @@ def fill_normal(out: Array, key: int, offset: int = 0, *, threads: int | None = 
     """Fills a contiguous float32 array or tensor with values `offset`, `offset + 1`, ... of the stream `key`.
 
     Keys count modulo 2**64. On the CPU the values are the same to the bit however they are sliced or threaded; other
-    devices agree with them to float32 rounding. `threads` defaults to torch's count.
+    devices agree with them to float32 rounding. `threads` defaults to torch's count. Returns `out`.
     """
     key, offset = (operator.index(key) + 2**63) % 2**64 - 2**63, operator.index(offset)
     if not isinstance(out, np.ndarray | Tensor) or out.dtype not in (np.float32, torch.float32):

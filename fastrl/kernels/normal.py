@@ -24,7 +24,7 @@ _COS_SERIES = tuple(f32((-1) ** (n // 2) / math.factorial(n)) for n in (12, 10, 
 
 
 def on_tensors(key: Tensor, offset: int, count: int) -> Tensor:
-    """The plain version of `fill`, for any device. The key is a tensor, so it stays live in a captured graph."""
+    """Returns what `fill` writes, on the key's device. The key is a tensor, so it stays live in a captured graph."""
     first, last = offset // _BLOCK, -(-(offset + count) // _BLOCK)
     bits = random_bits(mix(key), torch.arange(first * _HALF, last * _HALF, device=key.device)).view(-1, _HALF)
     radius = (-2 * ((((bits >> 33) & 0x7FFFFFFF).float() + 0.5) * 2.0**-31).log()).sqrt()
@@ -35,7 +35,7 @@ def on_tensors(key: Tensor, offset: int, count: int) -> Tensor:
 
 @inline
 def _log(x: f32) -> f32:
-    """ln(x) as an exponent plus the atanh series of a mantissa in [0.71, 1.41)."""
+    """Returns ln(x) as an exponent plus the atanh series of a mantissa in [0.71, 1.41)."""
     bits = f32(x).view(np.int32)
     exponent = np.int32((bits - 0x3F3504F3) >> 23)
     mantissa = np.int32(bits - (exponent << 23)).view(f32)
@@ -45,7 +45,7 @@ def _log(x: f32) -> f32:
 
 @kernel
 def _fill_blocks(out: np.ndarray, stream: int, first: int) -> None:
-    """Whole blocks. The angle spans half a turn, where short series hold; one more bit mirrors it."""
+    """Fills whole blocks. The angle spans half a turn, where short series hold, and one more bit mirrors it."""
     for block in range(len(out) // _BLOCK):
         values = out[block * _BLOCK :]
         for i in range(_HALF):
@@ -58,6 +58,7 @@ def _fill_blocks(out: np.ndarray, stream: int, first: int) -> None:
 
 @kernel
 def fill(out: np.ndarray, key: int, offset: int) -> None:
+    """Fills a flat array with values `offset`, `offset + 1`, ... of the stream `key`."""
     stream, done = mix(key), 0
     spare = np.empty(_BLOCK, f32)
     while done < len(out):

@@ -14,11 +14,13 @@ from torch import Tensor
 
 from fastrl import kernels
 from fastrl.backend import Backend
+from fastrl.errors import UsageError
 from fastrl.kernels.dense import add_product, matmul
 from fastrl.kernels.simd import copy
 from fastrl.nets.mlp import Dense
 from fastrl.nets.model import Model
 
+_RECURRENT = (torch.nn.RNNBase, torch.nn.RNNCellBase)
 _NARROW_LAYER = 64  # up to this width the weights stay in cache unpacked, and the kernel beats BLAS
 
 
@@ -87,7 +89,7 @@ class Population:
         self.members, self.scales = self.members[rows], self.scales[rows]
 
     def apply(self, layer: Any, x: Tensor) -> Tensor:
-        """`Dense.forward` with each member's own weights. A member's rows of `x`, one for each patch, lie together."""
+        """Returns `layer(x)` with each member's own weights. A member's rows of `x`, one a patch, lie together."""
         noise_rank, pairs = self.perturbation.noise_rank, self.members // 2
         index = next(index for index, known in enumerate(self._layers) if known is layer)
         y = self._shared(layer, x)
@@ -114,7 +116,7 @@ class Population:
         return y
 
     def call(self, x: Tensor) -> Tensor:
-        """For a module of any kind, at full rank: maps it over the members' explicit weights."""
+        """Returns the outputs of a module of any kind, by mapping it over the members' explicit weights."""
         model = self.model
 
         def member(change: dict[str, Tensor], row: Tensor) -> Tensor:
@@ -127,6 +129,28 @@ class Population:
             for name, view in zip(model.weights, model.split(model.params), strict=True)
         }
         return torch.vmap(member)(views, x)
+
+
+def check_mappable(model: Model, shape: tuple[int, ...]) -> None:
+    """Raises `UsageError` unless `Population.call` can run a user's network on inputs of this shape."""
+    if not model.size:
+        raise UsageError("The network has no trainable parameters, so es has nothing to evolve.")
+    noise = model.params.new_zeros(1, model.size)
+    population = Population(model, Perturbation(model.size, model.backend), noise, noise.new_zeros(2))
+    try:
+        with torch.no_grad():
+            population.call(noise.new_zeros(2, *shape))
+    except Exception as error:
+        recurrent = [type(part).__name__ for part in model.module.modules() if isinstance(part, _RECURRENT)]
+        if recurrent:
+            fault = f"its {recurrent[0]} layer"
+            remedy = "Use a feed-forward network. For a policy with memory, on images, use --net conv-lstm."
+        else:
+            fault = f"it ({str(error).splitlines()[0]})"
+            remedy = "Its forward must not call .item(), branch on values or draw random numbers."
+        raise UsageError(
+            f"es runs a network once for all members through torch.vmap, which cannot run {fault}. {remedy}"
+        ) from error
 
 
 @kernels.fast_kernel

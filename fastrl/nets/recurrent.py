@@ -23,16 +23,17 @@ class ConvLstm(nn.Module):
         self.layers.extend([Dense(height * width * channels + memory, 4 * memory), Dense(memory, outputs)])
 
     def forward(self, frames: Tensor, state: Tensor, apply: Apply = Dense.forward) -> tuple[Tensor, Tensor]:
-        """`state` is [B, 2, memory]: the LSTM's output and its cell."""
+        """Returns the outputs and the next state. A state is [B, 2, memory]: the LSTM's output and its cell."""
         *convolutions, lstm, last = self.layers
         x = frames[..., None]  # channels last
         for layer in convolutions:
             patches = nn.functional.pad(x, (0, 0, 1, 1, 1, 1)).unfold(1, 3, 2).unfold(2, 3, 2)  # [B, H, W, C, 3, 3]
             x = apply(layer, patches.permute(0, 1, 2, 4, 5, 3).reshape(-1, 9 * x.shape[3]))
             x = self._selu_(x).view(*patches.shape[:3], _CHANNELS)
-        admit, forget, candidate, reveal = apply(lstm, torch.cat([x.flatten(1), state[:, 0]], 1)).chunk(4, 1)
-        cell = forget.sigmoid() * state[:, 1] + admit.sigmoid() * candidate.tanh()
-        output = reveal.sigmoid() * cell.tanh()
+        gates = apply(lstm, torch.cat([x.flatten(1), state[:, 0]], 1))
+        input_gate, forget_gate, candidate, output_gate = gates.chunk(4, 1)
+        cell = forget_gate.sigmoid() * state[:, 1] + input_gate.sigmoid() * candidate.tanh()
+        output = output_gate.sigmoid() * cell.tanh()
         return apply(last, output), torch.stack([output, cell], 1)
 
 

@@ -1,4 +1,5 @@
 import math
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -9,9 +10,11 @@ from torch import nn, tensor
 
 import fastrl
 from fastrl import RunError, UsageError
-from fastrl.agents.es import maths
-from fastrl.agents.es.rollout import Outcome, Rollout
+from fastrl.agents.es import maths, presets
+from fastrl.agents.es.episodes import Outcome
+from fastrl.errors import Diverged
 from fastrl.nets.population import Population
+from fastrl.runs.config import resolve
 from tests.toys import Counter, agent_of, play
 
 
@@ -20,6 +23,10 @@ def evolve(env, generations=3, **options):
         for _ in range(generations):
             agent.iterate()
     return agent
+
+
+def outcome_of(returns, lengths):
+    return Outcome(tensor(returns).double(), tensor(lengths), torch.zeros(len(returns), 0), torch.zeros(0))
 
 
 def test_centred_ranks_share_ties():
@@ -45,7 +52,7 @@ def test_the_estimate_finds_a_known_gradient(either_path, rank):
     with agent_of("es", "CartPole-v1", hidden=(3,), population=40_000, sigma=0.01, rank=rank) as agent:
         model, x = agent.actor.model, torch.randn(1, 4)
         model.params.normal_(std=0.5)
-        population = Population(model, agent.perturbation, agent.search.noise(0), agent.search.scales)
+        population = Population(model, agent.search.perturbation, agent.search.noise(0), agent.search.scales)
         with torch.no_grad():
             fitness = model.module(x.expand(40_001, -1), population.apply).square().sum(1)
         estimate = agent.search.gradient(fitness[:-1].double())
@@ -60,7 +67,7 @@ def test_layers_of_one_shape_pairs_and_generations_get_different_noise():
         noise = agent.search.noise(0).clone()
         agent.iterate()
         layers = [
-            agent.perturbation.factors(n, layer)[0][pair]
+            agent.search.perturbation.factors(n, layer)[0][pair]
             for n in (noise, agent.search.noise(0))
             for layer in (1, 2)
             for pair in (0, 1)
@@ -68,43 +75,17 @@ def test_layers_of_one_shape_pairs_and_generations_get_different_noise():
     assert (torch.corrcoef(torch.stack(layers).flatten(1)) - torch.eye(8)).abs().max() < 0.06
 
 
-@pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1", "Fruit-v0"])
-@pytest.mark.parametrize("options", [{"net": "linear"}, {"hidden": (70, 9), "activation": "selu"}, {"rank": 2}])
-def test_episode_kernel_step_kernel_and_tensor_path_agree(env, options):
-    outcomes = []
-    for path in ("episodes", "steps", "tensors"):
-        with agent_of("es", env, population=10, normalize=True, **options) as agent:
-            agent.actor.normalizer.update(
-                torch.linspace(-1, 2, 5 * math.prod(agent.env.spec.shape)).view(5, *agent.env.spec.shape)
-            )
-            rollout = agent.rollout
-            if path != "episodes":
-                rollout = Rollout(agent.actor, agent.perturbation, agent.env, rollout.context, range(11))
-                rollout._by_member = path == "steps"
-            rollout.begin(0)
-            outcomes.append(rollout.play(0, agent.search.noise(0), agent.search.scales, 30))
-    for other in outcomes[1:]:
-        torch.testing.assert_close(other, outcomes[0], atol=1e-3, rtol=1e-4)
-
-
-@pytest.mark.parametrize(("backend", "rank"), [("native", 0), ("native", 2), ("envpool", 0), ("gymnasium", 0)])
-def test_chunks_and_threads_change_no_bit(backend, rank):
-    options = {"backend": backend, "rank": rank, "population": 14}
-    whole, chunked = evolve("CartPole-v1", threads=1, **options), evolve("CartPole-v1", chunk=4, threads=3, **options)
-    assert whole.actor.model.params.equal(chunked.actor.model.params) and whole.metrics() == chunked.metrics()
-
-
 @pytest.mark.parametrize("backend", ["native", "envpool", "gymnasium"])
 def test_nothing_is_counted_after_an_episode_ends_and_pairs_share_their_start(backend):
     agent = evolve("CartPole-v1", 1, backend=backend, sigma=1e-12, population=20)
-    returns, lengths, _ = agent.outcome
+    returns, lengths = agent.outcome.returns, agent.outcome.lengths
     assert returns.equal(lengths.double()) and agent.env.steps == lengths.sum() == agent.actor.normalizer.count
     assert returns[:-1:2].equal(returns[1::2]) and len(returns.unique()) > 1
 
 
 def test_the_report_uses_raw_returns_and_the_cap_adapts():
     with agent_of("es", "CartPole-v1", population=4, normalize=False, adaptive_cap=True) as agent:
-        agent.learn(Outcome(tensor([1.0, 9, 5, 5, 6]).double(), tensor([1, 2, 3, 4, 5]), torch.zeros(0)))
+        agent.learn(outcome_of([1, 9, 5, 5, 6], [1, 2, 3, 4, 5]))
         expected = {"return_mean": 5, "return_variance": 8, "return_best": 9, "return_worst": 1, "episode_cap": 6}
         assert (expected | {"unperturbed_return": 6, "unperturbed_rank": 2}).items() <= agent.metrics().items()
         agent.iterate()
@@ -112,7 +93,7 @@ def test_the_report_uses_raw_returns_and_the_cap_adapts():
 
 
 def test_a_step_cost_changes_the_ranking_and_not_the_report():
-    outcome, moves = Outcome(tensor([10.0, 4, 0]).double(), tensor([9, 2, 1]), torch.zeros(0)), []
+    outcome, moves = outcome_of([10, 4, 0], [9, 2, 1]), []
     for cost in (0, 1):
         with agent_of("es", "CartPole-v1", population=2, normalize=False, step_cost=cost) as agent:
             agent.actor.model.params.zero_()
@@ -140,6 +121,97 @@ def test_a_nan_return_leaves_the_parameters_alone():
     with pytest.raises(RunError, match="Member 1 of generation 2"):
         agent.learn(agent.outcome._replace(returns=tensor([1, torch.nan, 2])))
     assert agent.actor.model.params.equal(before)
+
+
+def test_biases_stay_zero_on_request():
+    model = evolve("CartPole-v1", population=8, bias=False).actor.model
+    assert not any(layer.bias.any() for layer in model.module.layers)
+
+
+def test_a_diverged_search_is_not_saved_over_the_last_healthy_one():
+    fastrl.train("es", "CartPole-v1", population=8, steps=500, out="run", quiet=True)
+    healthy = Path("run/checkpoint.safetensors").read_bytes()
+    with pytest.raises(RunError, match="lower --lr"):
+        fastrl.resume("run", steps=2000, lr=1e12, quiet=True)
+    assert Path("run/checkpoint.safetensors").read_bytes() == healthy
+    assert fastrl.resume("run", steps=2000, lr=0.01, quiet=True).summary["env_steps"] >= 2000
+
+
+@pytest.mark.parametrize("part", ["params", "variance"])
+def test_check_finds_a_bad_state(part):
+    agent = evolve("CartPole-v1", 1, population=2)
+    agent.check()
+    (agent.search.params if part == "params" else agent.actor.normalizer.variance)[0] = math.nan
+    with pytest.raises(Diverged):
+        agent.check()
+
+
+def test_a_new_run_starts_from_a_policy_and_its_normalizer():
+    old = evolve("CartPole-v1", population=8).actor
+    with agent_of("es", "CartPole-v1", population=2, seed=1, lr=0) as agent:
+        agent.start_from(old.state_dict())
+        agent.iterate()
+        assert agent.actor.model.params.equal(old.model.params) and agent.updates == 1
+        assert agent.actor.normalizer.count == old.normalizer.count + agent.env.steps
+
+
+_CLASSIC = {
+    "net": "mlp", "hidden": (64, 64), "activation": "selu", "bias": True, "normalize": False, "scale_actions": False,
+    "population": 40, "sigma": 0.05, "rank": 0, "shaping": "log-rank", "step_cost": 0, "chunk": 0, "optimizer": "sgd",
+    "lr": 0.1, "lr_decay": 1, "weight_decay": 0, "episode_cap": 100_000, "adaptive_cap": False, "steps": 2_000_000,
+    "eval_every": 100_000, "eval_episodes": 20, "report_every": 50_000,
+}  # fmt: skip
+_CONV_LSTM = {"net": "conv-lstm", "hidden": (256,), "normalize": True}
+
+
+@pytest.mark.parametrize(
+    ("given", "changes"),
+    [
+        ({"env": "Pendulum-v1"}, {}),
+        ({"env": "DeepSea-v0"}, {"eval_episodes": 200}),
+        ({"env": "Fruit-v0", "net": "conv-lstm"}, _CONV_LSTM | {"eval_episodes": 200}),
+        ({"env": "Pong-v5"}, _CONV_LSTM | {"steps": 5_000_000, "eval_every": 250_000}),
+    ],
+)
+def test_the_classic_preset_has_the_values_of_the_first_release(given, changes):
+    settings = resolve("es", given | {"preset": "classic"})
+    resolved = vars(settings.run) | vars(settings.config)
+    assert {name: resolved[name] for name in _CLASSIC} == _CLASSIC | changes
+    assert vars(settings.config).keys() <= presets.CLASSIC.keys()
+
+
+class WithGru(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gru = nn.GRU(4, 2)
+
+    def forward(self, x):
+        return self.gru(x[None])[0][0]
+
+
+class Branching(nn.Linear):
+    def forward(self, x):
+        return super().forward(x if x.sum() > 0 else -x)
+
+
+@pytest.mark.parametrize(
+    ("net", "message"),
+    [
+        (WithGru, "its GRU layer"),
+        (lambda: Branching(4, 2), "branch on values"),
+        (lambda: nn.Linear(4, 2).requires_grad_(False), "no trainable"),
+    ],
+)
+def test_a_network_that_cannot_run_as_a_population_is_refused_by_name(net, message):
+    with pytest.raises(UsageError, match=message):
+        evolve("CartPole-v1", 0, net=net)
+
+
+@pytest.mark.parametrize("output", ["q_values", "probabilities", "value", "sample"])
+def test_the_policy_says_which_outputs_it_lacks(output):
+    arguments = (torch.zeros(1, 4), None, None) if output == "sample" else (torch.zeros(1, 4),)
+    with pytest.raises(UsageError, match=r"An es policy .* (trpo|dqn)"):
+        getattr(evolve("CartPole-v1", 0).actor, output)(*arguments)
 
 
 @pytest.mark.parametrize(

@@ -98,9 +98,6 @@ def test_captured_functions_run_on_the_meta_device(as_on_a_gpu, monkeypatch, nam
     trained_state(make(ALL_CASES[name], "cpu", seen := Collected()), 8)
     monkeypatch.setattr(transfer.Mailbox, "post", lambda *_: None)
     agent = make(ALL_CASES[name], "meta", wrapped := Collected())
-    if name.startswith("es"):
-        for scales in agent.search.scales.split(2 * agent.search.chunk_pairs):
-            agent.rollout.episodes(agent.search._noise[: (len(scales) + 1) // 2], scales)
     assert len(wrapped.functions) == len(seen.functions) and len(seen.arguments) >= len(seen.functions) - 1
     for index, args in seen.arguments.items():
         outputs = wrapped.functions[index](*(None if arg is None else arg.to("meta") for arg in args))

@@ -1,7 +1,8 @@
 """The policy that evolves: one network, played as it is or as a population."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -13,71 +14,101 @@ from fastrl.envs.spec import Spec
 from fastrl.errors import UsageError
 from fastrl.nets import torsos
 from fastrl.nets.actions import ActionScale
-from fastrl.nets.inputs import Encoder, GreyFrame, Normalizer
+from fastrl.nets.distributions import Groups
+from fastrl.nets.encoders import MixedEncoder, encoder_for
+from fastrl.nets.images import GreyFrame
 from fastrl.nets.mlp import Dense, Mlp, make_model
-from fastrl.nets.model import seeded
+from fastrl.nets.model import Model, seeded
+from fastrl.nets.normalizers import Normalizer
 from fastrl.nets.population import Population
 from fastrl.nets.recurrent import ConvLstm
-from fastrl.seeding import derive
+from fastrl.seeding import Stream, derive
 
 
 class EsActor(Actor):
+    """A deterministic policy. An observation passes through `encode`, `standardise` and the network, in that order."""
+
     def __init__(self, options: EsOptions, spec: Spec, backend: Backend, seed: int = 0) -> None:
         super().__init__(options, spec, backend, seed)
-        device = backend.device
-        self.frame = ActionScale(spec, options.scale_actions, device)
-        self.encode = GreyFrame(spec) if options.net == "conv-lstm" else Encoder()
-        # A frame has one mean and deviation for all its pixels; a vector has one for each feature.
-        shape = (1, 1) if options.net == "conv-lstm" else spec.shape
-        self.normalizer = Normalizer(shape, clip=10.0 if options.normalize else None).to(device)
+        self.groups = Groups(spec.action_groups, backend.device) if spec.action_groups else None
+        self.action_scale = ActionScale(spec, options.scale_actions, backend.device)
+
+        self.encode: Callable[[Tensor], Tensor]
+        self.encode, shape = encoder_for(options.net, spec, backend, None)
+        statistics = shape  # one mean and deviation for each feature
+        if options.net == "conv-lstm":
+            self.encode, statistics = GreyFrame(spec), (1, 1)  # or one for all pixels
+        elif spec.kind == "mixed":
+            self.encode, statistics = nn.Identity(), (spec.vector_size,)  # or none for the images
+        self.normalizer = Normalizer(statistics, clip=10.0 if options.normalize else None).to(backend.device)
+        self.normalizes = options.normalize and math.prod(statistics) > 0
+        self.standardise = MixedEncoder(spec, self.normalizer) if spec.kind == "mixed" else self.normalizer
+
         with seeded(derive(seed, "policy")):
-            self.model = make_model(self._network(), backend)
+            network = self._network(shape)
+        # The kernels of an MLP read plain rows of numbers or of pixels, not both.
+        self.model = Model(network, backend) if spec.kind == "mixed" else make_model(network, backend)
         self._state: Tensor | None = None
 
-    def _network(self) -> nn.Module:
-        options, shape, outputs = self.options, self.spec.shape, self.spec.action_size
+    def _network(self, shape: tuple[int, ...]) -> nn.Module:
+        options, outputs = self.options, self.spec.action_size
         if callable(options.net):
             return torsos.own_policy(options.net, shape, outputs)
         if isinstance(self.encode, GreyFrame):
             return ConvLstm(*self.encode.size, options.hidden[0], outputs, self.backend)
         if options.net == "linear":
             return Mlp((math.prod(shape), outputs), options.activation, last_gain=0.0)
+        if options.net == "mixed":
+            torso = torsos.built_in("mixed", self.spec, shape)
+            sizes = (torsos.width(torso, shape), *options.hidden, outputs)
+            return nn.Sequential(torso, Mlp(sizes, options.activation, last_gain=0.1))
         return Mlp((math.prod(shape), *options.hidden, outputs), options.activation, last_gain=0.1)
 
     def act(self, obs: Tensor, action_mask: Tensor | None = None) -> Tensor:
-        return self.respond(self.encode(obs))
+        if self._state is None:
+            self._state = self.blank_state(len(obs))
+        elif len(self._state) != len(obs):
+            raise UsageError(f"The policy remembers {len(self._state)} envs but got {len(obs)}. Call reset() first.")
+        actions, self._state = self.decide(obs, self._state, action_mask)
+        return actions
 
     def decide(
         self, obs: Tensor, state: Tensor | None, action_mask: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        return self.transition(self.encode(obs), state, None)
+        return self.transition(self.encode(obs), state, action_mask, None)
 
-    def respond(self, seen: Tensor, population: Population | None = None) -> Tensor:
-        """Actions for encoded observations, from this policy or from each row's member of a population."""
-        if self._state is None:
-            self._state = self.blank_state(len(seen))
-        elif len(self._state) != len(seen):
-            raise UsageError(f"The policy remembers {len(self._state)} envs but got {len(seen)}. Call reset() first.")
-        actions, self._state = self.transition(seen, self._state, population)
-        return actions
+    @torch.no_grad()
+    def transition(
+        self, encoded: Tensor, state: Tensor | None, action_mask: Tensor | None, population: Population | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Returns the actions and the next recurrent state, of this policy or of each row's member of a population."""
+        x, module = self.standardise(encoded), self.model.module
+        if state is not None:
+            outputs, state = module(x, state, population.apply if population else Dense.forward)
+        elif population:
+            outputs = module(x, population.apply) if isinstance(module, Mlp) else population.call(x)
+        else:
+            outputs = self.model(x)
+        if not self.groups:
+            return self.action_scale(outputs), state
+        choices = self.groups.argmax(outputs, action_mask)
+        return choices[:, 0] if self.spec.discrete else choices, state
+
+    def sample(self, obs: Tensor, action_mask: Tensor | None, stream: Stream) -> Tensor:
+        _refuse("cannot sample actions. Use act(..., deterministic=True), or train trpo or ppo")
+
+    def probabilities(self, obs: Tensor, action_mask: Tensor | None = None) -> Tensor:
+        _refuse("has no action probabilities. Those of trpo and ppo do, for discrete actions")
+
+    def q_values(self, obs: Tensor) -> Tensor:
+        _refuse("has no Q-values. Those of dqn and bootdqn do")
+
+    def value(self, obs: Tensor, action_mask: Tensor | None = None) -> Tensor:
+        _refuse("has no value function. Those of dqn, bootdqn, trpo and ppo do")
 
     def blank_state(self, rows: int) -> Tensor | None:
         module = self.model.module
         return self.model.params.new_zeros(rows, 2, module.memory) if isinstance(module, ConvLstm) else None
-
-    @torch.no_grad()
-    def transition(
-        self, seen: Tensor, state: Tensor | None, population: Population | None
-    ) -> tuple[Tensor, Tensor | None]:
-        """The actions and the next recurrent state."""
-        x, module = self.normalizer(seen), self.model.module
-        if state is not None:
-            out, state = module(x, state, population.apply if population else Dense.forward)
-        elif population:
-            out = module(x, population.apply) if isinstance(module, Mlp) else population.call(x)
-        else:
-            out = self.model(x)
-        return out.argmax(-1) if self.spec.discrete else self.frame(out), state
 
     def reset(self, mask: Tensor | None = None) -> None:
         if mask is None or self._state is None:
@@ -99,3 +130,7 @@ class EsActor(Actor):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.normalizer.load_state_dict(state["normalizer"])
         self.model.load_state_dict(state["model"])
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise UsageError(f"An es policy maps each observation straight to one action, so it {reason}.")

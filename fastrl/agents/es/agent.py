@@ -1,121 +1,212 @@
-"""The ES agent: one iteration is one generation."""
+"""The ES agent. One iteration is one generation: every member plays an episode, and the search takes a step."""
 
 import math
+import warnings
 from typing import Any
 
+import numpy as np
 import torch
 
 from fastrl.agents.api import Agent, Context
 from fastrl.agents.es.actor import EsActor
+from fastrl.agents.es.allowance import Allowance, OutOfBudget
+from fastrl.agents.es.episodes import Outcome
 from fastrl.agents.es.options import EsOptions
-from fastrl.agents.es.rollout import Outcome, make_rollout
+from fastrl.agents.es.rollout import make_rollout
 from fastrl.agents.es.search import Search
 from fastrl.backend.machine import free_memory, require_memory
-from fastrl.errors import RunError, UsageError
+from fastrl.errors import Diverged, RunError, UsageError
 from fastrl.nets.mlp import MlpModel
-from fastrl.nets.population import Perturbation
+from fastrl.nets.population import Perturbation, check_mappable
+
+_LARGEST_WEIGHT = 1e9  # beyond this, float32 rounds any sensible perturbation away
+_SHORT_TIME_LIMIT = 1000  # a generation may always finish episodes that are known to be no longer
+_STEPS_OF_GRACE = 64  # for each member past the budget, where episodes may be of any length
 
 
 class EsAgent(Agent):
     Options = EsOptions
     Actor = EsActor
+    supports_action_mask = True
     supports_ranks = True
 
     def __init__(self, options: EsOptions, context: Context) -> None:
         super().__init__(options, context)
         self.precision = context.float_precision("es")
-        source, device, self.ranks = context.source, context.backend.device, context.ranks
-        own_pairs = self.ranks.share(options.population // 2 + 1, "pairs of members, counting the unperturbed policy")
-        self._own = range(2 * own_pairs.start, min(2 * own_pairs.stop, options.population + 1))
-        if (source.fixed_size or len(self._own)) < len(self._own):
-            raise UsageError(
-                f"A population of {options.population} needs {len(self._own)} envs, not {source.fixed_size}."
-            )
-        self.actor = EsActor(options, source.spec, context.backend.with_threads(1), context.seed)
-        model = self.actor.model
-        self.perturbation = Perturbation.of(model, options.rank)
+        # This process's members. The unperturbed policy is one more member, the last, in a pair of its own.
+        pairs = context.ranks.share(options.population // 2 + 1, "pairs of members, counting the unperturbed policy")
+        self._own = range(2 * pairs.start, min(2 * pairs.stop, options.population + 1))
+        needed, available = len(self._own), context.source.fixed_size
+        if available and available < needed:
+            raise UsageError(f"A population of {options.population} needs {needed} envs, not {available}.")
 
-        copies = 6 if callable(options.net) else 1  # a user's module runs on explicit weights
-        pair_bytes = 4 * copies * self.perturbation.size + 64 * math.prod(source.spec.shape)
-        pairs = min(len(own_pairs), options.chunk // 2 or max(1, free_memory(device) // 4 // pair_bytes))
-        require_memory(pairs * pair_bytes, device, f"A chunk of {2 * pairs:,} members", "Lower --chunk, or set --rank.")
+        self.actor = EsActor(options, context.spec, context.backend.with_threads(1), context.seed)
+        model = self.actor.model
+        if callable(options.net):
+            check_mappable(model, context.spec.shape)
+        perturbation = Perturbation.of(model, options.rank)
+        chunk_pairs = self._pairs_that_fit(perturbation, len(pairs))
         self.search = Search(
-            model.params, self.perturbation, options, context.seed, context.backend, pairs, self.phases
+            model.params, perturbation, options, context.seed, context.backend, chunk_pairs, self.phases
         )
-        self.env = context.make_env(len(self._own))
-        self.rollout = make_rollout(self.actor, self.perturbation, self.env, context, self._own)
-        self.rollout.begin(0)
-        # Idle torch threads spin, and would take the CPUs from envpool's threads and from the kernels'.
-        self.threads = 1 if source.has_threads or isinstance(model, MlpModel) else context.backend.threads
-        self.updates, self.cap = 0, options.episode_cap
-        self.outcome: Outcome | None = None
+        self.env = context.make_env(needed)
+        self.rollout = make_rollout(self.actor, self.search, self.env, context, self._own)
+        if context.source.has_threads or isinstance(model, MlpModel):
+            self.threads = 1  # idle torch threads spin, and would take the CPUs from envpool's and the kernel's
+
+        self.cap = options.episode_cap
+        self.outcome: Outcome | None = None  # of the latest generation
+        self._abandoned_steps = 0  # the part of `env.steps` that went into a generation that was given up
+
+    def _pairs_that_fit(self, perturbation: Perturbation, pairs: int) -> int:
+        """Returns how many pairs play at once."""
+        device = self.context.backend.device
+        copies = 1 if self.options.perturbs_layers else 6  # other modules run on explicit weights
+        pair_bytes = 4 * copies * perturbation.size + 64 * math.prod(self.context.spec.shape)
+        pairs = min(pairs, self.options.chunk // 2 or max(1, free_memory(device) // 4 // pair_bytes))
+        require_memory(pairs * pair_bytes, device, f"A chunk of {2 * pairs:,} members", "Lower --chunk, or set --rank.")
+        return pairs
 
     def iterate(self) -> None:
-        self.phases.enter("env")
-        self.rollout.begin(self.updates)
-        own, size, steps = self._own, 2 * self.search.chunk_pairs, self.env.steps
-        chunks = [
-            self.rollout.play(index * size, self.search.noise(own[index * size] // 2), scales, self.cap)
-            for index, scales in enumerate(self.search.scales[own.start : own.stop].split(size))
-        ]
-        self.phases.enter("learn")
-        self.env.steps = steps  # a generation counts once every rank has played it
-        returns, lengths, sums = zip(*chunks, strict=True)
-        outcome = self._pooled(Outcome(torch.cat(returns), torch.cat(lengths), torch.stack(sums).sum(0)))
-        self.env.steps += int(outcome.lengths.sum())
-        self.learn(outcome)
+        """Plays a generation and learns from it.
 
-    def _pooled(self, own: Outcome) -> Outcome:
-        """The whole population's outcome, in one exchange. No weights or noise cross: each rank makes its own."""
-        if self.ranks.size == 1:
+        A generation that runs far past the budget is given up. Its steps count until a later call plays it again from
+        its start, and then they are replaced, so a resumed run still equals an unbroken one.
+        """
+        counted = self.env.steps
+        start = counted - self._abandoned_steps
+        allowance = Allowance(self._most_steps(start), self.context)
+        try:
+            outcome = self._play(allowance)
+        except OutOfBudget:
+            outcome = None
+        finally:
+            self.env.steps = counted  # steps count only once every process has reported its own
+        if outcome is None:
+            self._abandon(start, allowance.total)
+            return
+        self.learn(outcome)
+        self.env.steps, self._abandoned_steps = start + allowance.total, 0
+
+    def _most_steps(self, start: int) -> float:
+        """Returns the steps that the next generation may take: what is left of the budget, and some grace."""
+        longest = min(self.cap, self.env.time_limit or self.cap)
+        grace = (self.options.population + 1) * (longest if longest <= _SHORT_TIME_LIMIT else _STEPS_OF_GRACE)
+        mean_generation = start // max(1, self.updates)
+        return self.context.budget.steps - start + max(grace, 2 * mean_generation)
+
+    def _abandon(self, start: int, steps: int) -> None:
+        self._abandoned_steps = max(self._abandoned_steps, steps)
+        self.env.steps = start + self._abandoned_steps
+        if not self.updates and not self.context.ranks.rank:
+            warnings.warn(
+                f"The budget ran out {steps:,} steps into the first generation, whose {self.options.population + 1} "
+                "episodes had not all ended. Raise the budget, lower --population, or cut the episodes with "
+                "--episode-cap N or --env-kwargs max_episode_steps=N.",
+                stacklevel=1,
+            )
+
+    def _play(self, allowance: Allowance) -> Outcome:
+        """Returns the whole population's outcome."""
+        search, own, size = self.search, self._own, 2 * self.search.chunk_pairs
+        chunks = []
+        for first in range(own.start, own.stop, size):
+            scales = search.scales[first : min(first + size, own.stop)]
+            noise = search.noise(first // 2)
+            chunks.append(self.rollout.play(first - own.start, noise, scales, self.cap, allowance))
+        self.phases.enter("learn")
+        allowance.finish()
+        return self._pool(Outcome.join(chunks))
+
+    def _pool(self, own: Outcome) -> Outcome:
+        """Gathers all processes' outcomes in one exchange. No weights or noise cross: each process makes its own."""
+        if self.context.ranks.size == 1:
             return own
-        episodes = own.returns.new_zeros(2, len(self.search.scales))
-        episodes[:, self._own.start : self._own.stop] = torch.stack([own.returns, own.lengths])
-        message = self.ranks.sum(torch.cat([episodes.flatten(), own.sums.flatten()]))
-        returns, lengths, sums = message.split([len(self.search.scales), len(self.search.scales), own.sums.numel()])
-        return Outcome(returns, lengths.long(), sums.view_as(own.sums))
+        table = own.returns.new_zeros(len(self.search.scales), 2 + own.info.shape[1])
+        table[self._own.start : self._own.stop] = torch.column_stack([own.returns, own.lengths, own.info])
+        message = self.context.ranks.sum(torch.cat([table.flatten(), own.sums.flatten()]))
+        episodes, sums = message.split([table.numel(), own.sums.numel()])
+        returns, lengths, info = episodes.view_as(table).split([1, 1, own.info.shape[1]], 1)
+        return Outcome(returns[:, 0].contiguous(), lengths[:, 0].long(), info, sums.view_as(own.sums))
 
     def learn(self, outcome: Outcome) -> None:
+        """Updates the weights, the normalizer and the episode cap from a generation's outcome."""
         options = self.options
-        if not outcome.returns.isfinite().all():
-            member = int((~outcome.returns.isfinite()).nonzero()[0])
+        if not math.isfinite(outcome.returns.sum()):
+            member = int((~outcome.returns.isfinite()).byte().argmax())
             raise RunError(f"Member {member} of generation {self.updates + 1} had a NaN or infinite return.")
         fitness = outcome.returns.sub(outcome.lengths, alpha=options.step_cost)
         self.search.update(fitness[:-1])
-        if options.normalize:
+        self.updates, self.outcome = self.search.generation, outcome
+        self._check_weights()
+        if self.actor.normalizes:
             self.actor.normalizer.merge(outcome.lengths.sum(), outcome.sums)
         if options.adaptive_cap:
             self.cap = min(options.episode_cap, math.ceil(2 * outcome.lengths.double().mean()))
-        self.updates, self.outcome = self.updates + 1, outcome
 
     def update_again(self) -> None:
         assert self.outcome
         self.learn(self.outcome)
 
+    def _check_weights(self) -> None:
+        if not (largest := float(self.search.params.abs().max())) < _LARGEST_WEIGHT:
+            raise Diverged(
+                f"A weight reached {largest:.3g} in generation {self.updates}. Use a lower --lr or --weight-decay."
+            )
+
+    def check(self) -> None:
+        self._check_weights()
+        if not self.actor.normalizer.variance.isfinite().all():
+            raise Diverged("The observations' statistics have overflowed. Scale the env's observations down.")
+
     def metrics(self) -> dict[str, float]:
-        assert self.outcome
-        returns = self.outcome.returns.cpu().numpy()
+        """Describes the latest generation's perturbed members. The figures are NaN until one has been finished."""
+        if self.outcome is None:
+            returns, lengths = np.full((2, 2), math.nan)
+            info = np.full((2, len(self.env.info_keys)), math.nan)
+        else:
+            returns, lengths = self.outcome.returns.cpu().numpy(), self.outcome.lengths.cpu().numpy()
+            info = self.outcome.info.cpu().numpy()
         perturbed, unperturbed = returns[:-1], returns[-1]
-        return {
-            "episodes": self.updates * len(returns),
+        metrics = {
+            "episodes": self.updates * (self.options.population + 1),
             "return_mean": float(perturbed.mean()),
             "return_variance": float(perturbed.var()),
             "return_best": float(perturbed.max()),
             "return_worst": float(perturbed.min()),
             "unperturbed_return": float(unperturbed),
-            "unperturbed_rank": 1 + int((perturbed > unperturbed).sum()),
-            "length_mean": float(self.outcome.lengths.double().mean()),
+            "unperturbed_rank": 1 + int((perturbed > unperturbed).sum()) if self.outcome else math.nan,
+            "length_mean": float(lengths.mean()),
             "episode_cap": self.cap,
         }
+        for key, values in zip(self.env.info_keys, info[:-1].T, strict=True):
+            known = values[~np.isnan(values)]
+            metrics[f"info/{key}"] = float(known.mean()) if len(known) else math.nan
+        return metrics
 
     def state_dict(self) -> dict[str, Any]:
-        """Nothing in it is a rank's own, so any number of ranks can go on from it."""
-        parts = {"actor": self.actor.state_dict(), "optimizer": self.search.optimizer.state_dict()}
-        return parts | {"env": {"steps": self.env.steps}, "counters": [self.updates, self.cap]}
+        """Any number of processes can go on from it. Only a lone one keeps what its envs remember between episodes."""
+        whole_env = self.env.kernel is not None and self.context.ranks.size == 1
+        return {
+            "actor": self.actor.state_dict(),
+            "optimizer": self.search.optimizer.state_dict(),
+            "env": self.env.state_dict() if whole_env else {"steps": self.env.steps},
+            "updates": self.updates,
+            "cap": self.cap,
+            "abandoned_steps": self._abandoned_steps,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if "counters" in state:  # format 1
+            updates, cap = state["counters"]
+            state = state | {"updates": updates, "cap": cap, "abandoned_steps": 0}
         self.actor.load_state_dict(state["actor"])
         self.search.optimizer.load_state_dict(state["optimizer"])
-        self.env.resume_at(state["env"]["steps"])
-        self.updates, self.cap = state["counters"]
-        self.search.generation = self.updates
+        if "streams" in state["env"] and self.context.ranks.size == 1:
+            self.env.load_state_dict(state["env"])
+        else:
+            self.env.resume_at(state["env"]["steps"])
+        self.updates = self.search.generation = state["updates"]
+        self._abandoned_steps = state["abandoned_steps"]
+        if self.options.adaptive_cap:
+            self.cap = min(state["cap"], self.options.episode_cap)

@@ -1,144 +1,203 @@
-"""Kernels that run MLP and linear policies member by member, with the member's weights in cache."""
+"""Kernels that run MLP and linear policies with a member's own weights, one or two members at a time."""
 
-import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from numpy import float32 as f32
 from numpy import ndarray
 
-from fastrl.envs.native import draw, task_kernel
-from fastrl.envs.tasks import Rules, Settings
-from fastrl.kernels import inline, lean_kernel
-from fastrl.kernels.dense import activate, add_matvec
+from fastrl.agents.es.actor import EsActor
+from fastrl.kernels import helper, inline, lean_kernel
+from fastrl.kernels.dense import activate
+from fastrl.kernels.simd import NARROW, WIDE, add_scaled, aligned, flat, load, store, view
+from fastrl.nets import mlp_passes
+from fastrl.nets.mlp import MlpModel
+from fastrl.nets.population import Perturbation
+
+INPUTS, OUTPUTS, OFFSET, NOISE_OFFSET = range(4)
+_NOISE_ROW, _THIN_ROW = 2, 3  # of the scratch; rows 0 and 1 take turns as a layer's input and output
 
 
-class Policy(NamedTuple):
-    params: ndarray  # [1, D]
+class ActorArrays(NamedTuple):
+    """An actor as kernels take it. The arrays share its memory, so they follow it as it learns."""
+
+    params: ndarray
     layers: ndarray  # [L, 4] inputs, outputs, parameter offset, noise offset
     activation: int
-    rank: int
-    normalizer: ndarray  # [3, observation] mean, scale, shift
+    noise_rank: int
+    mean: ndarray  # this, `scale`, `shift` and `clip` are the normalizer's
+    scale: ndarray
+    shift: ndarray
     clip: float
-    frame: ndarray  # [2, actions] centre and half-width; no columns for discrete actions
-
-
-class Workspace(NamedTuple):
-    """One thread's scratch. Rows start on cache lines, because a vector load that straddles two costs double."""
-
-    h: ndarray  # [3, widest] rows 0 and 1 take turns as a layer's input and output; row 2 is for low-rank products
-    weights: ndarray  # [1, D] a member's own
-    sums: ndarray  # [1, 2, observation] a member's own, so that threads do not fight over a cache line
+    groups: ndarray  # the number of choices in each part of a discrete action
+    action_scale: ndarray  # [2, dimensions] the centre and the half-width of continuous actions
 
     @classmethod
-    def of(cls, policy: Policy) -> "Workspace":
-        widest = max(policy.layers[:, :2].max(), policy.rank) // 16 * 16 + 16
-        h, weights = torch.zeros(3, widest).numpy(), torch.from_numpy(policy.params).clone().numpy()
-        return cls(h, weights, np.zeros((1, 2, policy.normalizer.shape[1])))
+    def of(cls, actor: EsActor, perturbation: Perturbation) -> "ActorArrays":
+        assert isinstance(actor.model, MlpModel)
+        net, normalizer = actor.model.net, actor.normalizer
+        layers = net.layers[:, [mlp_passes.INPUTS, mlp_passes.WIDTH, mlp_passes.OFFSET]]
+        return cls(
+            params=net.params,
+            layers=np.ascontiguousarray(np.column_stack([layers, perturbation.offsets[:-1]])),
+            activation=net.activation,
+            noise_rank=perturbation.noise_rank,
+            mean=normalizer.mean.numpy().ravel(),
+            scale=normalizer.scale.numpy().ravel(),
+            shift=normalizer.shift.numpy().ravel(),
+            clip=normalizer.clip or math.inf,
+            groups=np.array(actor.spec.action_groups, np.int64),
+            action_scale=actor.action_scale.table.numpy(),
+        )
+
+    def scratch(self) -> ndarray:
+        """Returns one thread's room for the activations of two members. Each row starts on a cache line."""
+        widest = max(self.layers[:, [INPUTS, OUTPUTS]].max(), self.noise_rank)
+        return aligned(4, 2 * widest // 16 * 16 + 16)
+
+
+def _strip(lanes: int) -> Callable[..., None]:
+    @inline
+    def strip(y: ndarray, x: ndarray, matrix: ndarray, j: int, count: int) -> None:
+        """Computes `count` outputs from `j` on. Four sums run side by side, as each must wait for its last addition."""
+        inputs = len(x)
+        sum0 = load(matrix, inputs, j, count if len(matrix) > inputs else 0, lanes)
+        sum1 = sum2 = sum3 = load(matrix, 0, j, 0, lanes)
+        k = 0
+        while k + 4 <= inputs:
+            sum0 = add_scaled(sum0, x[np.uint64(k)], load(matrix, k, j, count, lanes))
+            sum1 = add_scaled(sum1, x[np.uint64(k + 1)], load(matrix, k + 1, j, count, lanes))
+            sum2 = add_scaled(sum2, x[np.uint64(k + 2)], load(matrix, k + 2, j, count, lanes))
+            sum3 = add_scaled(sum3, x[np.uint64(k + 3)], load(matrix, k + 3, j, count, lanes))
+            k += 4
+        while k < inputs:
+            sum0 = add_scaled(sum0, x[np.uint64(k)], load(matrix, k, j, count, lanes))
+            k += 1
+        store(y, 0, j, count, add_scaled(add_scaled(sum0, f32(1), sum1), f32(1), add_scaled(sum2, f32(1), sum3)))
+
+    return strip
+
+
+_wide_strip, _narrow_strip = _strip(WIDE), _strip(NARROW)
 
 
 @inline
-def _respond(
-    policy: Policy, weights: ndarray, noise: ndarray, pair: int, scale: f32, h: ndarray, sums: ndarray, member: int
-) -> int:
-    """From an observation in `h[0]` to the row of `h` that holds the outputs. `sums` gathers the normaliser's input."""
-    layers, normalizer, clip, rank, at = policy.layers, policy.normalizer, f32(policy.clip), policy.rank, 0
-    for i in range(normalizer.shape[1]):
-        if len(sums):
-            centred = h[0, i] - normalizer[0, i]
-            sums[member, 0, i] += centred
-            sums[member, 1, i] += centred * centred
-        h[0, i] = min(max(h[0, i] * f32(normalizer[1, i]) + f32(normalizer[2, i]), -clip), clip)
+def _affine(y: ndarray, x: ndarray, matrix: ndarray) -> None:
+    """Sets the one row of `y` to `x @ matrix`. If the matrix has one row more than `x` has values, that is a bias."""
+    outputs, j = matrix.shape[1], 0
+    while j + WIDE <= outputs:
+        _wide_strip(y, x, matrix, j, WIDE)
+        j += WIDE
+    while j < outputs:
+        _narrow_strip(y, x, matrix, j, min(NARROW, outputs - j))
+        j += NARROW
+
+
+@inline
+def _matrix(array: ndarray, offset: int, rows: int, columns: int) -> ndarray:
+    return view(array, offset, rows, columns, columns, 1)
+
+
+@helper
+def _noise_product(y: ndarray, x: ndarray, noise: ndarray, offset: int, rows: int) -> None:
+    _affine(y, x, _matrix(noise, offset, rows, y.shape[1]))
+
+
+@helper
+def _add_noise(
+    y: ndarray, x: ndarray, scratch: ndarray, noise: ndarray, offset: int, noise_rank: int, scale: f32
+) -> None:
+    """Adds `scale * x @ E` to a layer's outputs `y`, where E is its noise, or A B / sqrt(noise_rank)."""
+    rows, outputs = len(x) + 1, y.shape[1]
+    change = _matrix(scratch, _NOISE_ROW * scratch.shape[1], 1, outputs)
+    if noise_rank:
+        thin = _matrix(scratch, _THIN_ROW * scratch.shape[1], 1, noise_rank)
+        _noise_product(thin, x, noise, offset, rows)
+        _noise_product(change, flat(thin), noise, offset + rows * noise_rank, noise_rank)
+        scale /= np.sqrt(f32(noise_rank))
+    else:
+        _noise_product(change, x, noise, offset, rows)
+    out, added = flat(y), flat(change)
+    for i in range(outputs):
+        out[i] += scale * added[i]
+
+
+@inline
+def observe(actor: ActorArrays, scratch: ndarray, slot: int, obs: ndarray, row: int, sums: ndarray, at: int) -> None:
+    """Normalises `obs[row]` into a slot's inputs. Unless `sums` is empty, `sums[at]` gathers the statistics."""
+    size, clip = obs.shape[1], f32(actor.clip)
+    x = flat(_matrix(scratch, slot * size, 1, size))
+    unit = f32(1 / 255 if obs.itemsize == 1 else 1)
+    if len(sums):
+        for i in range(size):
+            centred = f32(obs[np.uint64(row), i]) * unit - actor.mean[i]
+            sums[np.uint64(at), 0, i] += centred
+            sums[np.uint64(at), 1, i] += centred * centred
+    for i in range(size):
+        x[i] = min(max(f32(obs[np.uint64(row), i]) * unit * actor.scale[i] + actor.shift[i], -clip), clip)
+
+
+@inline
+def forward(
+    actor: ActorArrays, scratch: ndarray, first: int, last: int, weights: ndarray, noise: ndarray, scale: f32
+) -> None:
+    """Runs the network for the slots from `first` to `last`, a layer at a time so that their latencies overlap.
+
+    Slot s has the weights `weights[s]`, plus `scale` times `noise` for slot 0 and minus that for slot 1.
+    """
+    layers, stride = actor.layers, scratch.shape[1]
     for index in range(len(layers)):
-        inputs, outputs, offset, noise_offset = layers[index, 0], layers[index, 1], layers[index, 2], layers[index, 3]
-        h[at, inputs] = 1  # meets the bias, which is the matrix's last row
-        add_matvec(h, 1 - at, False, f32(1), at, inputs + 1, weights, 0, offset, outputs)
-        if scale and rank:
-            add_matvec(h, 2, False, f32(rank**-0.5), at, inputs + 1, noise, pair, noise_offset, rank)
-            add_matvec(h, 1 - at, True, scale, 2, rank, noise, pair, noise_offset + (inputs + 1) * rank, outputs)
-        elif scale:
-            add_matvec(h, 1 - at, True, scale, at, inputs + 1, noise, pair, noise_offset, outputs)
-        at = 1 - at
+        inputs, outputs = layers[index, INPUTS], layers[index, OUTPUTS]
+        source, target = (index & 1) * stride, (~index & 1) * stride
+        for slot in range(first, last):
+            x = flat(_matrix(scratch, source + slot * inputs, 1, inputs))
+            y = _matrix(scratch, target + slot * outputs, 1, outputs)
+            _affine(y, x, _matrix(weights, slot * weights.shape[1] + layers[index, OFFSET], inputs + 1, outputs))
+            if scale:
+                _add_noise(
+                    y, x, scratch, noise, layers[index, NOISE_OFFSET], actor.noise_rank, -scale if slot else scale
+                )
         if index < len(layers) - 1:
-            activate(h[at, :outputs], policy.activation)
-    return at
+            activate(flat(_matrix(scratch, target + first * outputs, last - first, outputs)), actor.activation)
 
 
 @inline
-def _best(h: ndarray, row: int, count: int) -> int:
-    best = 0
-    for i in range(1, count):
-        best = i if h[row, i] > h[row, best] else best
-    return best
+def choose(actor: ActorArrays, scratch: ndarray, slot: int, masks: ndarray, actions: ndarray, row: int) -> None:
+    """Sets `actions[row]` from a slot's outputs. `masks` has no columns in a run without them."""
+    layers, at = actor.layers, np.uint64(row)
+    outputs = layers[len(layers) - 1, OUTPUTS]
+    out = flat(_matrix(scratch, (len(layers) & 1) * scratch.shape[1] + slot * outputs, 1, outputs))
+    for i in range(actor.action_scale.shape[1]):
+        actions[at, i] = actor.action_scale[0, i] + actor.action_scale[1, i] * out[i]
+    start = 0
+    for group in range(len(actor.groups)):
+        best, highest = 0, f32(-np.inf)
+        for choice in range(actor.groups[group]):
+            i = np.uint64(start + choice)
+            score = f32(-np.inf) if masks.shape[1] and not masks[at, i] else out[i]
+            best = choice if score > highest else best
+            highest = score if score > highest else highest
+        actions[at, group] = best
+        start += actor.groups[group]
 
 
 @lean_kernel
 def act(
-    policy: Policy,
-    space: Workspace,
+    actor: ActorArrays,
+    scratch: ndarray,
     noise: ndarray,
-    scales: ndarray,
-    sums: ndarray,
     members: ndarray,
+    scales: ndarray,
     obs: ndarray,
+    masks: ndarray,
+    sums: ndarray,
     actions: ndarray,
 ) -> None:
-    """One step: row j of `obs` and of `actions` [rows, 1 or A] belongs to `members[j]`."""
-    h, frame = space.h, policy.frame
+    """Sets one step's `actions`. Row j belongs to `members[j]`, whose pair's noise is scaled by `scales[j]`."""
+    weights = _matrix(actor.params, 0, 1, len(actor.params))
     for row in range(len(members)):
-        member = members[row]
-        for i in range(obs.shape[1]):
-            h[0, i] = obs[row, i]
-        at = _respond(policy, policy.params, noise, member // 2, scales[member], h, sums, member)
-        for i in range(frame.shape[1]):
-            actions[row, i] = frame[0, i] + frame[1, i] * h[at, i]
-        if not frame.shape[1]:
-            actions[row, 0] = _best(h, at, policy.layers[-1, 1])
-
-
-@functools.cache
-def episode_kernel(rules: Rules) -> Callable[..., None]:
-    """Plays whole episodes of a built-in env, for members `first`, `first + stride`, and so on."""
-    start, advance, observe, _, grid = rules
-
-    def play(
-        policy: Policy,
-        space: Workspace,
-        noise: ndarray,
-        scales: ndarray,
-        sums: ndarray,
-        streams: ndarray,
-        settings: Settings,
-        cap: int,
-        returns: ndarray,
-        lengths: ndarray,
-        first: int,
-        stride: int,
-    ) -> None:
-        h, weights, frame, params = space.h, space.weights, policy.frame, policy.params
-        obs, own_sums = h[0, : policy.layers[0, 0]], space.sums[: len(sums)]
-        for member in range(first, len(scales), stride):
-            pair, scale = member // 2, scales[member]
-            if not policy.rank:  # over an episode it is cheaper to add the noise once
-                for i in range(params.shape[1]):
-                    weights[0, i] = params[0, i] + scale * noise[pair, i]
-                scale = f32(0)
-            state, total, length, over = start(streams[member], settings), 0.0, 0, False
-            while length < cap and not over:
-                draw(obs, observe(state, settings), grid)
-                at = _respond(policy, weights, noise, pair, scale, h, own_sums, 0)
-                if frame.shape[1]:
-                    action = np.float64(frame[0, 0] + frame[1, 0] * h[at, 0])
-                else:
-                    action = np.float64(_best(h, at, policy.layers[-1, 1]))
-                state, reward, over = advance(state, action, settings)
-                total, length = total + float(f32(reward)), length + 1
-            returns[member], lengths[member] = total, length
-            if len(sums):
-                for i in range(sums.shape[2]):
-                    sums[member, 0, i], sums[member, 1, i] = own_sums[0, 0, i], own_sums[0, 1, i]
-                    own_sums[0, 0, i] = own_sums[0, 1, i] = 0
-
-    return task_kernel(play, rules)
+        observe(actor, scratch, 0, obs, row, sums, members[row])
+        forward(actor, scratch, 0, 1, weights, noise[members[row] // 2], scales[row])
+        choose(actor, scratch, 0, masks, actions, row)

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class EsOptions:
-    net: Literal["linear", "mlp", "conv-lstm"] | Callable[..., Any] = option("mlp", "The policy.")
+    net: Literal["linear", "mlp", "conv-lstm", "mixed"] | Callable[..., Any] = option("mlp", "The policy.")
     hidden: tuple[int, ...] = option((32,), "Widths of the MLP, or the one size of the LSTM.", low=1)
     activation: Literal["relu", "tanh", "selu"] = option("tanh", "The MLP's activation.")
     bias: bool = option(True, "Evolve the biases too; otherwise they stay 0.")
@@ -39,10 +39,15 @@ class EsOptions:
         for name in ("population", "chunk"):
             if (count := getattr(self, name)) % 2:
                 raise UsageError(f"{name} must be even, as members come in mirrored pairs, but it is {count}.")
-        if (self.rank or not self.bias) and callable(self.net):
-            raise UsageError("rank and bias apply to the built-in policies only.")
+        if (self.rank or not self.bias) and not self.perturbs_layers:
+            raise UsageError("rank and bias apply only to the built-in policies linear, mlp and conv-lstm.")
         if self.net == "conv-lstm" and len(self.hidden) != 1:
             raise UsageError(f"For conv-lstm, hidden is the one size of the LSTM, not {self.hidden}.")
+
+    @property
+    def perturbs_layers(self) -> bool:
+        """Whether the policy runs a population layer by layer. Other networks are mapped over the members' weights."""
+        return self.net in ("linear", "mlp", "conv-lstm")
 
     @staticmethod
     def defaults(spec: "Spec", given: dict[str, Any]) -> dict[str, Any]:

@@ -45,6 +45,7 @@ GRIDS = CONTROL | preset(EsOptions, population=1024, normalize=False, eval_episo
 IMAGES = CONTROL | preset(
     EsOptions, net="conv-lstm", population=40, sigma=0.05, lr=0.01, default_steps=5_000_000, eval_every=250_000
 )
+MIXED = IMAGES | preset(EsOptions, net="mixed", population=64, eval_every=50_000, report_every=10_000)
 LOCOMOTION = CONTROL | preset(
     EsOptions, net="linear", bias=False, population=128, sigma=0.05, lr=0.03, eval_every=200_000
 )
@@ -70,11 +71,13 @@ def _classic(spec: "Spec") -> dict[str, Any]:
 
 
 def _tuned(spec: "Spec", given: dict[str, Any]) -> dict[str, Any]:
+    if spec.kind == "mixed":
+        return MIXED
     if spec.kind in ("image", "atari"):
         return IMAGES
     if _is_grid(spec):
         return GRIDS
-    if "low" not in spec.actions or spec.shape[0] < 8:
+    if spec.action_groups or spec.shape[0] < 8:
         return SMALL
     if given.get("net", "linear") != "linear":
         return CONTROL

@@ -40,7 +40,7 @@ class Search:
         self._phases = phases or Phases()
         self._threads = backend.threads
         self._key = derive(seed, "noise") << 32
-        self._noise = params.new_empty(chunk_pairs, perturbation.size)
+        self.noise_buffer = params.new_empty(chunk_pairs, perturbation.size)
         self._noise_is_for: tuple[int, int] | None = None  # a generation and its first pair
 
     def noise(self, first_pair: int) -> Tensor:
@@ -48,7 +48,7 @@ class Search:
 
         A pair's row depends on the seed and the generation alone, so no chunk or process needs another's.
         """
-        rows = self._noise[: self.options.population // 2 + 1 - first_pair]
+        rows = self.noise_buffer[: self.options.population // 2 + 1 - first_pair]
         if self._noise_is_for != (self.generation, first_pair):
             self._phases.enter("noise")
             fill_normal(rows, self._key + self.generation, first_pair * self.perturbation.size, threads=self._threads)

@@ -1,0 +1,167 @@
+"""One episode for each member of a chunk, in torch. The episode kernel is tested against this definition."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastrl.agents.es import members
+from fastrl.agents.es.actor import EsActor
+from fastrl.envs.base import BatchedEnv, RowStep
+from fastrl.envs.device import DeviceEnv
+from fastrl.nets.population import Population
+from fastrl.phases import Phases
+
+
+class Outcome(NamedTuple):
+    """What the members' episodes came to."""
+
+    returns: Tensor  # [members] float64
+    lengths: Tensor  # [members]
+    info: Tensor  # [members, keys] the values that `info=` names; NaN for an episode that was cut short
+    sums: Tensor  # [2, ...] of the observations' distances from the normalizer's mean, and of their squares
+
+    @classmethod
+    def blank(cls, count: int, actor: EsActor, env: BatchedEnv) -> "Outcome":
+        mean = actor.normalizer.mean
+        return cls(
+            returns=mean.new_zeros(count),
+            lengths=mean.new_zeros(count, dtype=torch.int64),
+            info=mean.new_full((count, len(env.info_keys)), math.nan),
+            sums=mean.new_zeros(2, *mean.shape),
+        )
+
+    @classmethod
+    def join(cls, chunks: list["Outcome"]) -> "Outcome":
+        if len(chunks) == 1:
+            return chunks[0]
+        return cls(
+            returns=torch.cat([chunk.returns for chunk in chunks]),
+            lengths=torch.cat([chunk.lengths for chunk in chunks]),
+            info=torch.cat([chunk.info for chunk in chunks]),
+            sums=torch.stack([chunk.sums for chunk in chunks]).sum(0),
+        )
+
+
+class Episodes:
+    """Episodes in play. A member's steps count while it is `alive`, whether or not it stays in the batch after that.
+
+    Args:
+        rows: The env that each member plays in.
+        obs, action_mask: What each member sees first.
+    """
+
+    def __init__(
+        self,
+        actor: EsActor,
+        population: Population,
+        env: BatchedEnv,
+        rows: Tensor,
+        obs: Tensor,
+        action_mask: Tensor | None,
+        phases: Phases,
+    ) -> None:
+        self.actor, self.population, self.env, self.phases = actor, population, env, phases
+        self.rows, self.obs, self.action_mask = rows, obs, action_mask
+        self.alive = torch.ones_like(rows, dtype=torch.bool)
+        self.memory = actor.blank_state(len(rows))
+        self.running = Outcome.blank(len(rows), actor, env)  # a row for each member in the batch
+        self._final = Outcome.blank(len(rows), actor, env)  # a row for each member of the chunk
+
+    def step(self) -> None:
+        """Takes one step in every episode of the batch."""
+        self.phases.enter("act")
+        actions = self._act()
+        self.phases.enter("env")
+        step, running = self._step_env(actions), self.running
+        running.returns.addcmul_(step.reward, self.alive)
+        running.lengths.add_(self.alive)
+        if step.info is not None:
+            running.info.copy_(torch.where((self.alive & step.done)[:, None], step.info, running.info))
+        self.alive.masked_fill_(step.done, False)
+        self.obs, self.action_mask = step.obs, self.env.action_mask
+
+    def _act(self) -> Tensor:
+        actor = self.actor
+        encoded = actor.encode(self.obs)
+        if actor.normalizes:
+            self.running.sums.add_(actor.standardise.sums(encoded, self.alive))
+        actions, memory = actor.transition(encoded, self.memory, self.action_mask, self.population)
+        if self.memory is not None and memory is not None:
+            self.memory.copy_(memory)
+        return actions
+
+    def _step_env(self, actions: Tensor) -> RowStep:
+        return self.env.step_rows(actions, self.rows)
+
+    def drop_finished(self) -> None:
+        """Takes the members whose episodes are over out of the batch."""
+        if self.alive.all():
+            return
+        self._record()
+        keep, running = self.alive.nonzero()[:, 0], self.running
+        self.running = Outcome(running.returns[keep], running.lengths[keep], running.info[keep], running.sums)
+        self.rows, self.obs, self.alive = self.rows[keep], self.obs[keep], self.alive[keep]
+        self.action_mask = None if self.action_mask is None else self.action_mask[keep]
+        self.memory = None if self.memory is None else self.memory[keep]
+        self.population.keep(keep)
+
+    def _record(self) -> None:
+        in_batch = self.population.members
+        self._final.returns.index_copy_(0, in_batch, self.running.returns)
+        self._final.lengths.index_copy_(0, in_batch, self.running.lengths)
+        if self.env.info_keys:
+            self._final.info.index_copy_(0, in_batch, self.running.info)
+
+    def outcome(self) -> Outcome:
+        """Returns every member's outcome so far."""
+        self._record()
+        return self._final._replace(sums=self.running.sums)
+
+
+class MlpEpisodes(Episodes):
+    """Acts through a kernel, as an MLP's step is so short that torch's dispatch would take most of it."""
+
+    def __init__(self, arrays: members.ActorArrays, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._arrays, self._scratch = arrays, arrays.scratch()
+        self._noise = self.population.noise.numpy()
+        self._sums = np.zeros((len(self.rows) * self.actor.normalizes, 2, len(arrays.mean)))
+
+    def _act(self) -> Tensor:
+        spec, count, population = self.actor.spec, len(self.rows), self.population
+        obs = np.ascontiguousarray(self.obs.numpy()).reshape(count, -1)
+        masks = np.empty((count, 0), bool) if self.action_mask is None else self.action_mask.contiguous().numpy()
+        actions = np.empty((count, len(spec.action_groups) or spec.action_size))
+        playing = population.members.numpy(), population.scales.numpy()
+        members.act(self._arrays, self._scratch, self._noise, *playing, obs, masks, self._sums, actions)
+        actions = actions.astype(np.int64 if spec.action_groups else np.float32)
+        return torch.from_numpy(actions[:, 0] if spec.discrete else actions)
+
+    def outcome(self) -> Outcome:
+        return super().outcome()._replace(sums=torch.from_numpy(self._sums.sum(0)).view_as(self.running.sums))
+
+
+class DeviceEpisodes(Episodes):
+    """Plays in the first rows of an env on the device. Nobody leaves the batch, so a graph can capture `step`."""
+
+    env: DeviceEnv
+
+    def restart(self) -> None:
+        """Begins again, in the same memory, from the env's latest reset."""
+        self.alive.fill_(True)
+        for tensor in (self.running.returns, self.running.lengths, self.running.sums, self.memory):
+            if tensor is not None:
+                tensor.zero_()
+
+    def _step_env(self, actions: Tensor) -> RowStep:
+        count = len(actions)
+        if spare := self.env.num_envs - count:
+            actions = torch.cat([actions, actions.new_zeros(spare, *actions.shape[1:])])
+        step = self.env.advance(actions)
+        return RowStep(step.obs[:count], step.reward[:count], step.done[:count])
+
+    def outcome(self) -> Outcome:
+        return Outcome(*(part.clone() for part in self.running))
