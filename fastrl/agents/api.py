@@ -1,11 +1,14 @@
 """The agent interface: what a run gives an agent, and what it asks of one. The built-in agents use nothing else."""
 
+import contextlib
+import copy
 import dataclasses
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from fastrl.backend import Backend
@@ -13,7 +16,7 @@ from fastrl.backend.distributed import Ranks
 from fastrl.envs.base import BatchedEnv
 from fastrl.envs.source import EnvSource
 from fastrl.envs.spec import Spec
-from fastrl.errors import UsageError
+from fastrl.errors import Diverged, UsageError
 from fastrl.phases import Phases
 from fastrl.seeding import Stream, derive
 
@@ -77,26 +80,61 @@ class Context:
 class Stateful:
     """Saves and loads the attributes that `saved` names.
 
-    Each is a number or another JSON value, a tensor, or an object with `state_dict` and `load_state_dict`.
+    Each is a number or another JSON value, a tensor, a numpy array, an object with `state_dict` and `load_state_dict`
+    such as a module or an optimizer, or a list, tuple or dict of those.
     """
 
     saved: ClassVar[tuple[str, ...]] = ()
 
     def state_dict(self) -> dict[str, Any]:
         """Returns nested dicts of tensors and JSON values. The tensors may be the live ones."""
-        parts = {name: getattr(self, name) for name in self.saved}
-        return {name: part.state_dict() if hasattr(part, "state_dict") else part for name, part in parts.items()}
+        return {name: _state_of(getattr(self, name)) for name in self.saved}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Takes what `state_dict` returned, with its tensors on the CPU."""
         for name in self.saved:
             part = getattr(self, name)
-            if hasattr(part, "load_state_dict"):
-                part.load_state_dict(state[name])
-            elif isinstance(part, Tensor):
-                part.detach().copy_(state[name])
-            else:
-                setattr(self, name, state[name])
+            if (loaded := _loaded(part, state[name])) is not part:
+                setattr(self, name, loaded)
+
+
+def _state_of(part: Any) -> Any:
+    if hasattr(part, "state_dict"):
+        return part.state_dict()
+    if isinstance(part, dict):
+        return {key: _state_of(item) for key, item in part.items()}
+    return type(part)(map(_state_of, part)) if type(part) in (list, tuple) else part
+
+
+def _loaded(part: Any, state: Any) -> Any:
+    """Loads `state` into `part` where that can be done in place. Returns what the attribute is to hold."""
+    if hasattr(part, "load_state_dict"):
+        part.load_state_dict(state)
+        return part
+    if isinstance(part, Tensor) and isinstance(state, Tensor):
+        if part.shape != state.shape:
+            raise ValueError(f"a saved tensor has the shape {tuple(state.shape)}, not {tuple(part.shape)}")
+        part.detach().copy_(state)
+        return part
+    if isinstance(part, dict) and isinstance(state, dict):
+        loaded = {key: _loaded(part.get(key), item) for key, item in state.items()}
+        part.clear()
+        part.update(loaded)
+        return part
+    if type(part) in (list, tuple) and isinstance(state, list | tuple) and len(part) == len(state):
+        return type(part)(map(_loaded, part, state))
+    return copy.deepcopy(state)
+
+
+def _holds_nan(state: Any) -> bool:
+    if isinstance(state, dict | list | tuple):
+        return any(map(_holds_nan, state.values() if isinstance(state, dict) else state))
+    return isinstance(state, Tensor) and bool(torch.isnan(state).any())
+
+
+@dataclasses.dataclass(frozen=True)
+class NoOptions:
+    """The options of an agent that has none."""
 
 
 class Actor(Stateful, ABC):
@@ -153,7 +191,7 @@ class Agent(Stateful, ABC):
     implements `iterate`. A checkpoint holds the actor, the env, `updates` and the attributes that `saved` names.
     """
 
-    Options: ClassVar[type]
+    Options: ClassVar[type] = NoOptions
     Actor: ClassVar[type[Actor]]
     supports_action_mask: ClassVar[bool] = False
     supports_ranks: ClassVar[bool] = False  # whether the processes of torchrun can share one run
@@ -186,6 +224,8 @@ class Agent(Stateful, ABC):
 
     def check(self) -> None:
         """Raises `Diverged` if the present state is not fit to be saved over an earlier one."""
+        if _holds_nan(self.actor.state_dict()):
+            raise Diverged(f"The policy holds a NaN at step {self.env.steps:,}. Lower the learning rate.")
 
     def state_dict(self) -> dict[str, Any]:
         """Returns all that a resumed run needs."""
@@ -199,6 +239,15 @@ class Agent(Stateful, ABC):
         super().load_state_dict(state)
         if self.env.load_state_dict(state["env"]) is None:
             self.env.reset()
+
+    @contextlib.contextmanager
+    def lend_env(self) -> Iterator[BatchedEnv]:
+        """Lends out `env` for an evaluation, where no second env can exist. Afterwards its episodes restart."""
+        state = copy.deepcopy(self.state_dict())
+        try:
+            yield self.env
+        finally:
+            self.load_state_dict(state)
 
     def start_from(self, actor_state: dict[str, Any]) -> None:
         """Begins a new run from the state of a saved actor, for `init=`."""

@@ -3,10 +3,11 @@
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
 
 import fastrl
-from fastrl.cli import saved, surveys, training
+from fastrl.cli import machine, saved, training
 from fastrl.errors import RunError, UsageError, suggest
 
 # Each takes the words after its name.
@@ -18,15 +19,22 @@ COMMANDS = {
     "play": saved.play,
     "plot": saved.plot,
     "export": saved.export,
-    "envs": surveys.envs,
-    "bench": surveys.bench,
-    "profile": surveys.profile,
+    "envs": machine.envs,
+    "bench": machine.bench,
+    "profile": machine.profile,
 }
 
 
+def _plain_warning(message: Warning | str, category: type[Warning], *_: object, **__: object) -> str:
+    """On the command line, the file and line of a warning would only point into fastrl."""
+    return f"fastrl: {'warning' if category is UserWarning else category.__name__}: {message}\n"
+
+
 def main(argv: Sequence[str] | None = None) -> None:
+    """Runs the command that `argv` gives, or else the one on the command line."""
     name, *args = (sys.argv[1:] if argv is None else argv) or ["--help"]
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    usual_format, warnings.formatwarning = warnings.formatwarning, _plain_warning
     try:
         if name == "--version":
             print(f"fastrl {fastrl.__version__}")
@@ -50,3 +58,4 @@ def main(argv: Sequence[str] | None = None) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     finally:
         signal.signal(signal.SIGTERM, before)
+        warnings.formatwarning = usual_format

@@ -1,49 +1,78 @@
 """The commands that read saved runs."""
 
+import contextlib
 import dataclasses
 import json
+import math
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from fastrl.cli.flags import parse_into
+from fastrl.cli.flags import AgentFlag, parse_into
 from fastrl.config.options import option
 from fastrl.errors import UsageError
 
-_BEST = "Take the policy that evaluated best, not the latest."
+if TYPE_CHECKING:
+    from fastrl.runs.policy import Policy
 
 
 @dataclasses.dataclass
-class EvalFlags:
-    episodes: int = option(20, "Episodes to play (20).", low=1)
-    seed: int = option(0, "Seeds the envs (0).", low=0)
-    best: bool = option(False, _BEST)
+class PolicyFlags(AgentFlag):
+    best: bool = option(False, "Take the policy that evaluated best, not the latest.")
+    net: str | None = option(None, "The run's network, as module:function, if it is your own.")
+
+    def load(self, path: str) -> "Policy":
+        from fastrl.runs.policy import load
+
+        return load(path, best=self.best, net=self.net, agent=self.agent)
+
+
+@dataclasses.dataclass
+class EnvFlags(PolicyFlags):
+    env: str | None = option(None, "An env with the same spaces; by default the one that the run evaluated on.")
+    env_kwargs: dict[str, Any] = option({}, "Arguments for the env. They join those of the run, if it is the run's.")
+
+
+@dataclasses.dataclass
+class EvalFlags(EnvFlags):
+    episodes: int = option(20, "Episodes to play.", low=1, high=10**7)
+    seed: int = option(0, "Seeds the envs.", low=0)
     json: bool = option(False, "Print JSON.")
 
 
 def evaluate(args: Sequence[str]) -> None:
     """Score a saved policy."""
     path, flags = parse_into(EvalFlags, "eval", str(evaluate.__doc__), args, "dir")
-    from fastrl.runs.policy import score
+    from fastrl.runs.policy import find_env, score
 
-    returns = score(path, flags.episodes, flags.seed, flags.best)
-    result = {"episodes": len(returns), "mean_return": returns.mean(), "std_return": returns.std()}
+    policy = flags.load(path)
+    with contextlib.closing(find_env(policy, flags.env, flags.env_kwargs)) as source:
+        played = score(policy, source, flags.episodes, flags.seed)
+    returns, means = played.returns, played.info_means()
     if flags.json:
-        print(json.dumps(result | {"eval_return": returns.mean(), "returns": returns.tolist()}))
+        result = {
+            "episodes": len(returns),
+            "mean_return": returns.mean(),
+            "std_return": returns.std(),
+            "eval_return": returns.mean(),
+            "returns": returns.tolist(),
+            "eval_info": {key: mean if math.isfinite(mean) else None for key, mean in means.items()},
+        }
+        print(json.dumps(result))
     else:
         spread = f"deviation {returns.std():,.2f}, from {returns.min():,.2f} to {returns.max():,.2f}"
         print(f"Mean return {returns.mean():,.2f} over {len(returns)} episodes ({spread})")
+        for key, mean in means.items():
+            print(f"Mean {key} {mean:,.4g}")
 
 
 @dataclasses.dataclass
-class PlayFlags:
+class PlayFlags(EnvFlags):
     out: str | None = option(None, "A .gif or .mp4 file to write.")
     window: bool = option(False, "Show the episodes live.")
     episodes: int | None = option(None, "Episodes to play; by default enough for eight seconds.", low=1)
-    max_steps: int = option(3000, "Stop after this many steps in all (3000).", low=1)
+    max_steps: int = option(3000, "Stop after this many steps in all.", low=1)
     fps: float | None = option(None, "Steps shown in a second (25, or 8 on the built-in grids).", low=0.1, high=1000)
-    seed: int = option(0, "Seeds the env (0).", low=0)
-    best: bool = option(False, _BEST)
+    seed: int = option(0, "Seeds the env.", low=0)
 
 
 def play(args: Sequence[str]) -> None:
@@ -53,8 +82,7 @@ def play(args: Sequence[str]) -> None:
         raise UsageError("Give --out FILE.gif, --out FILE.mp4 or --window.")
     from fastrl.views import play as playing
 
-    options: dict[str, Any] = vars(flags) | {"out": Path(flags.out) if flags.out else None}
-    endings = playing.play(path, **options)
+    endings = playing.play(path, **vars(flags))
     returns = ", ".join(f"{last.total:,.5g}{'' if last.done else f' (cut at step {last.step:,})'}" for last in endings)
     print(f"Returns: {returns}.{f' Wrote {flags.out}' if flags.out else ''}")
 
@@ -62,8 +90,8 @@ def play(args: Sequence[str]) -> None:
 @dataclasses.dataclass
 class PlotFlags:
     out: str = option("", "A .png, .svg or .pdf file to write.")
-    x: Literal["steps", "seconds"] = option("steps", "What to plot against (steps).")
-    metric: str | None = option(None, "A column of metrics.csv; by default eval_return, or else return_mean.")
+    x: Literal["steps", "seconds"] = option("steps", "What to plot against.")
+    metric: str | None = option(None, "A column of metrics.csv or a key of --info; by default eval_return, or else return_mean.")
     labels: tuple[str, ...] = option((), "A name for each curve, in place of its folder's.")
 
 
@@ -74,14 +102,13 @@ def plot(args: Sequence[str]) -> None:
         raise UsageError("Name the folders and the file: fastrl plot DIR... --out FILE.png")
     from fastrl.views import plot as plotting
 
-    plotting.plot(folders, Path(flags.out), flags.x, flags.metric, flags.labels)
+    plotting.plot(folders, flags.out, flags.x, flags.metric, flags.labels)
     print(f"Wrote {flags.out}")
 
 
 @dataclasses.dataclass
-class ExportFlags:
+class ExportFlags(PolicyFlags):
     out: str = option("", "The .onnx file to write.")
-    best: bool = option(False, _BEST)
 
 
 def export(args: Sequence[str]) -> None:
@@ -91,5 +118,5 @@ def export(args: Sequence[str]) -> None:
         raise UsageError("Name the file: fastrl export DIR --out FILE.onnx")
     from fastrl.views import export as exporting
 
-    exporting.export(path, flags.out, best=flags.best)
+    exporting.export(path, flags.out, best=flags.best, net=flags.net, agent=flags.agent)
     print(f"Wrote {flags.out}")

@@ -2,59 +2,98 @@
 
 import collections
 import contextlib
+import dataclasses
 import os
 import shlex
 import statistics
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from fastrl.cli.flags import FileFlag, parse, parse_agent
-from fastrl.config import options
+import tomli_w
+
+from fastrl.agents.registry import AGENTS, family
+from fastrl.cli.flags import AgentFlag, parse, parse_agent
+from fastrl.config import code, options
+from fastrl.config.options import option
+from fastrl.config.values import read_file, user_path
 from fastrl.errors import RunError
 from fastrl.runs import start
-from fastrl.runs.config import RunOptions, beneath, read_file
-from fastrl.runs.folder import SWEEP
+from fastrl.runs.config import SHARED, read_config, resolve
+from fastrl.runs.folder import CONFIG, SWEEP
+from fastrl.runs.summary import describe_info, describe_scores
+from fastrl.sweeps import local
 from fastrl.sweeps.plan import SweepConfig, read_grid
 
 if TYPE_CHECKING:
     from fastrl.sweeps.start import Sweep
 
 
+@dataclasses.dataclass
+class TrainFlags:
+    dry_run: bool = option(False, "Print the resolved settings, as config.toml would hold them, and train nothing.")
+
+
 def train(args: Sequence[str]) -> None:
     """Train an agent."""
-    agent, flags = parse_agent("train", str(train.__doc__), args, RunOptions, FileFlag)
-    _report_run(lambda: start.train(agent, **flags), flags.get("quiet", False))
+    agent, flags = parse_agent("train", str(train.__doc__), args, TrainFlags)
+    if flags.pop("dry_run", False):
+        file = flags.pop("config", None)
+        with contextlib.closing(resolve(agent, flags, file)) as settings:
+            from fastrl.runs.build import check_buildable
+
+            check_buildable(settings, on_this_machine=False)
+            print(tomli_w.dumps(settings.table()), end="")
+    else:
+        _report_run(lambda: start.train(agent, **flags), flags.get("quiet", False))
 
 
 def resume(args: Sequence[str]) -> None:
     """Go on with a run or a sweep."""
-    fields = [options.fields(RunOptions)[name] for name in start.RESUME_OPTIONS]
-    description = f"{resume.__doc__} Budgets are totals; a new one replaces all the old."
-    flags = parse("resume", description, args, fields, "dir")
-    path, quiet = Path(flags.pop("dir")), flags.get("quiet", False)
+    description = f"{resume.__doc__} Budgets are totals; a new one replaces all the old. Other options stay as they were."
+    fields = _resume_fields(args)
+    flags = parse("resume", description, args, fields.values(), "dir", hints=dict.fromkeys(fields, ""))
+    path, quiet = user_path(flags.pop("dir")), flags.get("quiet", False)
     if not (path / SWEEP).exists():
         return _report_run(lambda: start.resume(path, **flags), quiet)
+    local.preload()
     from fastrl.sweeps import start as sweeps
 
-    _report_sweep(sweeps.resume(path, flags, _teller(quiet)), quiet)
+    _report_sweep(sweeps.resume(path, flags, _printer(quiet)), quiet)
+
+
+def _resume_fields(args: Sequence[str]) -> dict[str, dataclasses.Field]:
+    """Returns the options that a resumed run may change or need again: of any built-in agent, or of `--agent`."""
+    words = [part for word in args for part in word.split("=", 1)]
+    agents = [family(words[words.index("--agent") + 1])] if "--agent" in words[:-1] else AGENTS.values()
+    found = options.fields(AgentFlag)
+    for config in (*SHARED, *(agent.options for agent in agents)):
+        for name, field in options.fields(config).items():
+            if field.metadata.get("resumable"):
+                found.setdefault(name, field)
+            elif options.takes_code(field):
+                again = option(None, "The function that the run was given, as module:function.")
+                found.setdefault(name, options.fields(dataclasses.make_dataclass("Code", [(name, str, again)]))[name])
+    return found
 
 
 def sweep(args: Sequence[str]) -> None:
     """Train over seeds and a grid of options, several runs at once."""
-    agent, flags = parse_agent("sweep", str(sweep.__doc__), args, SweepConfig, RunOptions, FileFlag)
+    agent, flags = parse_agent("sweep", str(sweep.__doc__), args, SweepConfig)
     if "grid" in flags:
         flags["grid"] = read_grid(flags["grid"])
-    stored = beneath(flags, read_file(file), agent, file) if (file := flags.pop("config", None)) else {}
+    stored = read_config(file, agent) if (file := flags.pop("config", None)) else {}
     stored.pop("seed", None)
+    if not (stored | flags).get("ray"):
+        local.preload()
     from fastrl.sweeps import start as sweeps
 
     quiet = flags.get("quiet", False)
-    _report_sweep(sweeps.sweep(agent, stored | flags, _teller(quiet)), quiet)
+    _report_sweep(sweeps.sweep(agent, stored | flags, _printer(quiet)), quiet)
 
 
-def _teller(quiet: bool) -> Callable[[str], None]:
+def _printer(quiet: bool) -> Callable[[str], None]:
     def say(line: str) -> None:
         with contextlib.suppress(BrokenPipeError):  # the runs must still get to save
             print(line, file=sys.stderr)
@@ -62,8 +101,11 @@ def _teller(quiet: bool) -> Callable[[str], None]:
     return (lambda _: None) if quiet else say
 
 
-def _tell_how_to_go_on(path: Path) -> None:
-    print(f"Stopped and saved. To go on: fastrl resume {shlex.quote(str(path))}", file=sys.stderr)
+def _tell_how_to_go_on(path: Path, file: str) -> None:
+    """The command names the user's agent and functions again, since their import must be asked for."""
+    named = [(key, x) for key, x in read_file(path / file).items() if code.is_reference(x) and "env" not in key]
+    words = [word for key, reference in named for word in (f"--{key.replace('_', '-')}", reference)]
+    print(f"Stopped and saved. To go on: {shlex.join(['fastrl', 'resume', str(path), *words])}", file=sys.stderr)
 
 
 def _report_run(execute: Callable[[], start.Run], quiet: bool) -> None:
@@ -75,15 +117,25 @@ def _report_run(execute: Callable[[], start.Run], quiet: bool) -> None:
     if summary["ranks"] > 1 and os.environ["RANK"] != "0":
         return
     if summary["stopped_by"] == "signal":
-        _tell_how_to_go_on(run.path)
+        _tell_how_to_go_on(run.path, CONFIG)
     if not quiet:
-        score = "" if summary["eval_return"] is None else f"eval return {summary['eval_return']:,.2f} after "
-        ending = {"target": "Reached the target", "signal": "Stopped"}.get(summary["stopped_by"], "Finished")
+        scores = "" if summary["eval_return"] is None else f"{describe_scores(summary)} after "
+        usual = "Finished" if summary["updates"] else "Ended before the first update"
+        ending = {"target": "Reached the target", "signal": "Stopped"}.get(summary["stopped_by"], usual)
         print(
-            f"{ending}: {score}{summary['env_steps']:,} steps "
+            f"{ending}: {scores}{summary['env_steps']:,} steps "
             f"and {summary['train_seconds']:,.2f} s of training ({summary['steps_per_second']:,.0f} steps/s). "
             f"Saved in {run.path}"
         )
+
+
+def _median_info(summaries: list[dict[str, Any]]) -> dict[str, float | None]:
+    values = collections.defaultdict(list)
+    for summary in summaries:
+        for key, value in summary.get("eval_info", {}).items():
+            if value is not None:
+                values[key].append(value)
+    return {key: statistics.median(given) for key, given in values.items()}
 
 
 def _report_sweep(done: "Sweep", quiet: bool) -> None:
@@ -95,10 +147,10 @@ def _report_sweep(done: "Sweep", quiet: bool) -> None:
         returns, seconds = ([summary[key] for summary in summaries] for key in ("eval_return", "train_seconds"))
         print(
             f"{name:<{max(map(len, groups))}}  median eval return {statistics.median(returns):,.2f} "
-            f"({min(returns):,.2f} to {max(returns):,.2f}) over {len(returns)} seed(s), "
-            f"median {statistics.median(seconds):,.1f} s of training"
+            f"({min(returns):,.2f} to {max(returns):,.2f}){describe_info(_median_info(summaries))} "
+            f"over {len(returns)} seed(s), median {statistics.median(seconds):,.1f} s of training"
         )
     if any(result["status"] == "unfinished" for result in done.results):
-        _tell_how_to_go_on(done.path)
+        _tell_how_to_go_on(done.path, SWEEP)
     if failed := [f"{result['run']}: {result['error']}" for result in done.results if result["error"]]:
         raise RunError("\n  ".join([f"{len(failed)} of the {len(done.results)} runs in {done.path} failed.", *failed]))

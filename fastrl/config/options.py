@@ -20,6 +20,7 @@ from fastrl.errors import UsageError, suggest
 __all__ = ["option"]
 
 T = TypeVar("T")
+NO_DEFAULT = dataclasses.MISSING
 
 
 def option(
@@ -76,8 +77,8 @@ def marked(mark: Literal["resumable", "local"], *configs: Any) -> list[str]:
 
 
 def default_of(field: dataclasses.Field) -> Any:
-    """Returns a field's own default, or `dataclasses.MISSING`."""
-    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+    """Returns a field's own default, or `NO_DEFAULT`."""
+    return field.default if field.default_factory is NO_DEFAULT else field.default_factory()
 
 
 def values(config: Any) -> dict[str, Any]:
@@ -104,7 +105,7 @@ def check(given: Mapping[str, Any], *configs: type) -> dict[str, Any]:
 def build(config: type[T], settings: Mapping[str, Any]) -> T:
     """Returns an instance of `config` from those of `settings` that it has a field for."""
     for name, field in fields(config).items():
-        if name not in settings and default_of(field) is dataclasses.MISSING:
+        if name not in settings and default_of(field) is NO_DEFAULT:
             raise UsageError(f"{name} has no default, so give it: --{name.replace('_', '-')} VALUE.")
     return config(**{name: settings[name] for name in fields(config) if name in settings})
 

@@ -12,36 +12,47 @@ BUDGETS = ("steps", "seconds", "target_return")
 
 @dataclasses.dataclass(frozen=True)
 class RunOptions:
-    env: str | Callable[..., Any] = option("", "A built-in, envpool or Gymnasium id, or module:Id.")
-    env_kwargs: dict[str, Any] = option({}, "Arguments for the env, such as size=20.")
+    env: str | Callable[..., Any] = option("", "A built-in, envpool or Gymnasium id, or module:Name.", resumable=True)
+    env_kwargs: dict[str, Any] = option({}, "Arguments for the env, such as size=20.", resumable=True)
     preset: Literal["tuned", "classic"] = option("tuned", "Defaults tuned for the kind of env, or the textbook's.")
+    init: str | None = option(None, "A run folder or a policy file to start from, with that run's agent options.")
     out: str | None = option(None, "The run folder; by default a new one under runs/.")
     seed: int = option(0, "Seeds the envs, the weights and exploration.", low=0, high=2**63 - 1)
 
-    steps: int | None = option(None, "Stop after this many steps, summed over envs.", low=1)
-    seconds: float | None = option(None, "Stop after this much training time.", above=0)
-    target_return: float | None = option(None, "Stop once a greedy evaluation averages this.")
+    steps: int | None = option(None, "Stop after this many steps, summed over envs.", low=1, resumable=True)
+    seconds: float | None = option(None, "Stop after this much training time.", above=0, resumable=True)
+    target_return: float | None = option(None, "Stop once a greedy evaluation averages this.", resumable=True)
 
-    eval_every: int = option(10_000, "Steps between evaluations; 0 evaluates only at the end.", low=0)
-    eval_episodes: int = option(20, "Episodes in an evaluation.", low=1)
-    eval_step_limit: int = option(30_000, "An evaluation episode longer than this is an error.", low=1)
-    report_every: int = option(1000, "Steps between rows of metrics.csv.", low=1)
-    checkpoint_every: int = option(0, "Steps between checkpoints; 0 goes by time alone.", low=0)
-    checkpoint_seconds: float = option(600.0, "Most training time between checkpoints.", above=0)
+    eval_env: str | Callable[..., Any] | None = option(
+        None, "Evaluate, and choose the best policy, on this env. It must have the same spaces.", resumable=True
+    )
+    eval_env_kwargs: dict[str, Any] = option(
+        {}, "Arguments for eval_env. Without one, evaluation uses the training env with these changed.", resumable=True
+    )
+    eval_every: int = option(10_000, "Steps between evaluations; 0 evaluates only at the end.", low=0, resumable=True)
+    eval_episodes: int = option(20, "Episodes in an evaluation.", low=1, high=10**7)
+    eval_step_limit: int = option(30_000, "An evaluation episode longer than this is an error.", low=1, resumable=True)
+    report_every: int = option(1000, "Steps between rows of metrics.csv.", low=1, resumable=True)
+    checkpoint_every: int = option(0, "Steps between checkpoints; 0 goes by time alone.", low=0, local=True)
+    checkpoint_seconds: float = option(600.0, "Most training time between checkpoints.", above=0, local=True)
 
     num_envs: int | None = option(None, "Envs stepped together; es has one for each member.", low=1, high=2**24)
     backend: Literal["auto", "native", "envpool", "gymnasium"] = option("auto", "auto tries them in this order.")
-    subprocesses: bool = option(False, "Give each Gymnasium env a process; pays when a step is slow.")
-    device: Literal["auto", "cpu", "cuda"] = option("auto", "auto takes a GPU if there is one.")
-    precision: Literal["auto", "float32", "tf32", "bf16"] = option("auto", "auto takes bf16 where it is faster.")
-    cuda_graphs: bool = option(False, "On a GPU, capture the hot functions as CUDA graphs.")
-    compile: bool = option(False, "On a GPU, pass acting and env steps through torch.compile.")
-    threads: int | None = option(
-        None, "For torch, envpool and kernels together; by default the usable CPUs.", low=1, high=1024
+    subprocesses: bool = option(False, "Give each Gymnasium env a process; pays when a step is slow.", resumable=True)
+    device: Literal["auto", "cpu", "cuda"] = option("auto", "auto takes a GPU if there is one.", resumable=True)
+    precision: Literal["auto", "float32", "tf32", "bf16"] = option(
+        "auto", "auto takes bf16 where it is faster.", resumable=True
     )
-    rank_timeout: float = option(600.0, "Under torchrun, seconds that a rank waits for the others.", above=0, high=1e7)
-    tensorboard: bool = option(False, "Also write the reports as TensorBoard events in the run folder.")
-    quiet: bool = option(False, "Print no progress.")
+    cuda_graphs: bool = option(False, "On a GPU, capture the hot functions as CUDA graphs.", resumable=True)
+    compile: bool = option(False, "On a GPU, pass acting and env steps through torch.compile.", resumable=True)
+    threads: int | None = option(
+        None, "For torch, envpool and kernels together; by default the usable CPUs.", low=1, high=1024, local=True
+    )
+    rank_timeout: float = option(
+        600.0, "Under torchrun, seconds that a rank waits for the others.", above=0, high=1e7, local=True
+    )
+    tensorboard: bool = option(False, "Also write the reports as TensorBoard events in the run folder.", local=True)
+    quiet: bool = option(False, "Print no progress.", local=True)
 
     def __post_init__(self) -> None:
         if self.target_return is not None and self.eval_episodes < 20:
@@ -50,3 +61,9 @@ class RunOptions:
             raise UsageError("With eval_every 0, target_return can never stop the run. Add steps or seconds.")
         if self.subprocesses and self.backend != "gymnasium":
             raise UsageError(f"subprocesses applies to the gymnasium backend, not to {self.backend}.")
+
+
+# These name the envs. A resumed run may change them while the spaces stay the same, but it is another experiment.
+ENVS = ("env", "env_kwargs", "eval_env", "eval_env_kwargs")
+# These belong to one command, so config.toml leaves them out and can repeat the run in another folder.
+UNSAVED = ("out", "quiet", "rank_timeout")

@@ -6,10 +6,10 @@ import itertools
 import json
 import statistics
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 from fastrl.backend import machine
+from fastrl.config.values import user_path
 from fastrl.errors import UsageError, suggest
 from fastrl.perf import measure
 from fastrl.perf.cases import Case, Scale, catalogue
@@ -34,7 +34,7 @@ def run(names: Sequence[str], config: BenchConfig, announce: Callable[[str], Any
     device, earlier = machine.pick_device(config.device), _read(config.compare) if config.compare else None
     report: dict[str, Any] = {"hardware": machine.hardware(device), "versions": machine.versions()}
     results, skipped = report.setdefault("results", []), report.setdefault("skipped", {})
-    for name, case in select(catalogue(config.env, config.env_kwargs), names).items():
+    for name, case in select(catalogue(config.env, config.env_kwargs, config.agent), names).items():
         sweep = [getattr(config, axis) if axis in case.varies and getattr(config, axis) else [None] for axis in AXES]
         for sizes in itertools.product(*sweep):
             announce(name)
@@ -95,7 +95,7 @@ def _compared(take: Callable[[], dict[str, Any]], earlier: dict[tuple, tuple[flo
 
 def _read(path: str) -> dict[tuple, tuple[float, float]]:
     try:
-        results = json.loads(Path(path).read_bytes())["results"]
+        results = json.loads(user_path(path).read_bytes())["results"]
         earlier = {_key(result): (float(result["median"]), float(result["spread"])) for result in results}
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -12,16 +13,20 @@ import numpy as np
 import torch
 
 from fastrl import replay
-from fastrl.agents.registry import AGENTS
+from fastrl.agents.api import Agent
+from fastrl.agents.registry import AGENTS, family
 from fastrl.backend import Backend, machine
+from fastrl.config.options import fields
 from fastrl.envs.source import find
 from fastrl.envs.spec import Spec
+from fastrl.errors import UsageError
 from fastrl.noise import fill_normal
 from fastrl.perf.measure import Work
 from fastrl.runs.build import build
 from fastrl.runs.config import resolve
 
 SAMPLER_SLOTS = 2**20
+_LONGEST_WARM_UP = 30.0  # seconds, for a user's agent
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,14 +51,21 @@ def random_actions(spec: Spec, num_envs: int) -> Iterator[torch.Tensor]:
     """An endless supply, drawn in advance. Continuous actions are uniform in [-1, 1]."""
     generator, size = torch.Generator().manual_seed(0), spec.action_size
     steps = max(16, 2**16 // num_envs)
-    if spec.discrete:
-        return itertools.cycle(torch.randint(size, (steps, num_envs), generator=generator))
+    if spec.action_groups:
+        parts = [torch.randint(count, (steps, num_envs), generator=generator) for count in spec.action_groups]
+        return itertools.cycle(parts[0] if spec.discrete else torch.stack(parts, -1))
     return itertools.cycle(torch.rand(steps, num_envs, size, generator=generator) * 2 - 1)
+
+
+def first_legal(spec: Spec, action_mask: torch.Tensor) -> torch.Tensor:
+    """Returns the first action that each row of the mask allows. An env need not survive an illegal one."""
+    parts = [part.byte().argmax(1) for part in action_mask.split(list(spec.action_groups), 1)]
+    return parts[0] if spec.discrete else torch.stack(parts, -1)
 
 
 @contextlib.contextmanager
 def stepping(env: Any, backend: str, kwargs: dict[str, Any], num_envs: int, scale: Scale) -> Iterator[Work]:
-    source, device = find(env, backend, kwargs), machine.pick_device(scale.device)
+    source, device = find(env, backend, kwargs, num_envs=scale.num_envs or num_envs), machine.pick_device(scale.device)
     envs = source.make(scale.num_envs or num_envs, 0, Backend.of(device), threads=torch.get_num_threads())
     supply = random_actions(source.spec, envs.num_envs)
     actions = itertools.cycle([next(supply).to(device) for _ in range(256)])
@@ -87,15 +99,23 @@ def noise(scale: Scale) -> Iterator[Work]:
     yield lambda: len(fill_normal(out, next(keys)))
 
 
+def warm_up(agent: Agent) -> None:
+    """Iterates until the agent has made an update."""
+    started = time.perf_counter()
+    while not agent.updates:
+        agent.iterate()
+        if time.perf_counter() - started > _LONGEST_WARM_UP and not type(agent).__module__.startswith("fastrl."):
+            raise UsageError(f"{type(agent).__name__} has counted no update. Add 1 to self.updates at each one.")
+
+
 @contextlib.contextmanager
 def training(name: str, options: dict[str, Any], whole_loop: bool, scale: Scale) -> Iterator[Work]:
     """An agent past its warm-up, running whole iterations or only updates."""
-    batch = next((key for key in ("batch_size", "batch_steps") if hasattr(AGENTS[name].options, key)), None)
+    batch = next((key for key in ("batch_size", "batch_steps") if key in fields(family(name).options)), None)
     sizes = {"num_envs": scale.num_envs, "threads": torch.get_num_threads(), "device": scale.device}
     sizes |= {batch: scale.batch_size} if batch else {}
     with build(resolve(name, options | {key: size for key, size in sizes.items() if size})) as (_, agent):
-        while not agent.updates:
-            agent.iterate()
+        warm_up(agent)
 
         def iteration() -> int:
             before = agent.env.steps
@@ -123,12 +143,15 @@ def _agent_cases(label: str, name: str, default: bool = True, **options: Any) ->
     }
 
 
-def catalogue(env: str | None = None, kwargs: dict[str, Any] | None = None) -> dict[str, Case]:
-    """The cases by name: on the usual envs, or all those that can run on `env`."""
+def catalogue(env: str | None = None, kwargs: dict[str, Any] | None = None, agent: str | None = None) -> dict[str, Case]:
+    """Returns the cases by name: the usual ones, or all that can run on `env`, or those of one `agent`."""
     backends, kwargs = ("native", "envpool", "gymnasium"), kwargs or {}
+    if agent:
+        family(agent)
+        return _agent_cases(agent.rpartition(":")[2], agent, env=env or "CartPole-v1", env_kwargs=kwargs)
     cases = {f"env/{backend}": _env_case(env or "CartPole-v1", backend, kwargs, 64) for backend in backends}
     if env:
-        find(env, "auto", kwargs)
+        find(env, "auto", kwargs).close()
         for name in AGENTS:
             cases |= _agent_cases(name, name, env=env, env_kwargs=kwargs)
         return cases
@@ -143,6 +166,7 @@ def catalogue(env: str | None = None, kwargs: dict[str, Any] | None = None) -> d
         ("dqn", "CartPole-v1"),
         ("bootdqn", "Fruit-v0"),
         ("trpo", "Pendulum-v1"),
+        ("ppo", "Pendulum-v1"),
         ("es", "Pendulum-v1"),
     ):
         cases |= _agent_cases(name, name, env=usual)

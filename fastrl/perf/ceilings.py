@@ -13,7 +13,7 @@ from fastrl.agents.api import Agent, Context
 from fastrl.backend import machine
 from fastrl.envs.pool import PoolEnv
 from fastrl.perf import measure
-from fastrl.perf.cases import random_actions
+from fastrl.perf.cases import first_legal, random_actions
 from fastrl.perf.measure import Work
 
 _SECONDS = 0.15
@@ -27,15 +27,19 @@ class Ceiling(NamedTuple):
 
 
 @contextlib.contextmanager
-def bare_env(context: Context, num_envs: int) -> Iterator[Work]:
+def bare_env(context: Context, agent: Agent) -> Iterator[Work]:
     """Random actions on all the threads, with no agent. For envpool, its own `step` and nothing else."""
-    with contextlib.closing(context.make_env(num_envs, "bare")) as env:
+    with contextlib.ExitStack() as stack:
+        if context.source.single_instance:
+            env = agent.env
+        else:
+            env = stack.enter_context(contextlib.closing(context.make_env(agent.env.num_envs, "bare")))
         env.reset()
-        supply = random_actions(env.spec, num_envs)
+        supply = random_actions(env.spec, env.num_envs)
         pool: Any = env.pool if isinstance(env, PoolEnv) else None
 
         def work() -> int:
-            actions = next(supply)
+            actions = next(supply) if env.action_mask is None else first_legal(env.spec, env.action_mask)
             pool.step(actions.numpy()) if pool else env.step(actions.to(env.device))
             return env.num_envs
 
@@ -72,7 +76,7 @@ def workload(agent: Agent, steps: int, updates: int) -> dict[str, tuple[float, s
 def ceilings(context: Context, agent: Agent, steps: int, updates: int) -> dict[str, Ceiling]:
     """For a stretch of training with this many steps and updates."""
     with machine.torch_threads(context.backend.threads):
-        with bare_env(context, agent.env.num_envs) as work:
+        with bare_env(context, agent) as work:
             bare = statistics.median(measure.rates(work, 3, 2 * _SECONDS, context.backend.device))
         copies, products = copy_rate(context.backend.device), matrix_rate(context.backend.device, agent.precision)
     found = {"env": Ceiling("bare env", bare, "steps/s", steps / bare)}

@@ -77,6 +77,7 @@ def print_profile(report: dict[str, Any]) -> None:
         f"{report['steps_per_second']:,.0f} steps/s. The phases cover {report['coverage']:.1%} of the loop.",
         *["The envs step while the agent learns, so env counts only the wait for them."] * report["overlap"],
         f"{verdict}.",
+        *filter(None, [report["advice"]]),
     ]
     _print(report, ["phase", "seconds", "share", "us/step", "floor", "ceiling"], rows, {0, 5}, notes)
 

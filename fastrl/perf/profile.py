@@ -4,19 +4,20 @@ import contextlib
 import math
 import time
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from fastrl.agents.api import Agent
 from fastrl.backend import machine
+from fastrl.perf import advice
+from fastrl.perf.cases import warm_up
 from fastrl.perf.ceilings import ceilings
 from fastrl.phases import Phases
 from fastrl.runs.build import build
 from fastrl.runs.clock import Clock
 from fastrl.runs.config import Settings
-from fastrl.runs.files import check_output
+from fastrl.runs.files import output_path
 
 DEFAULT_SECONDS = 5.0
 _TRACE_SECONDS = 0.25  # a trace grows by tens of megabytes a second
@@ -74,13 +75,11 @@ def _train(agent: Agent, timer: Timer, seconds: float, steps: float) -> float:
 
 def run(settings: Settings, steps: int | None, trace: str | None) -> dict[str, Any]:
     """Profiles steady training: warm-up collection and compilation are left out, and no run folder is written."""
-    if trace:
-        check_output(Path(trace), ".json", ".gz")
+    trace = trace and str(output_path(trace, ".json", ".gz"))
     timer, seconds = Timer(), settings.run.seconds or (math.inf if steps else DEFAULT_SECONDS)
     with build(settings, timer) as (context, agent):
         timer.device = context.backend.device
-        while not agent.updates:
-            agent.iterate()
+        warm_up(agent)
         while True:  # again if a kernel was first needed, and compiled, on the way
             first_step, first_update, clock = agent.env.steps, agent.updates, Clock(time.perf_counter())
             with clock.listening(), clock.counting("train"):
@@ -94,7 +93,10 @@ def run(settings: Settings, steps: int | None, trace: str | None) -> dict[str, A
                 _train(agent, timer, min(elapsed, _TRACE_SECONDS), math.inf)
             profiler.export_chrome_trace(trace)
         limits = ceilings(context, agent, stepped, updated)
+    if len(spent) == 1:  # a user's agent that names no phases
+        spent["iterate"] = spent["loop"]
     del spent["loop"]
+    env_seconds = spent.get("env", limits["env"].seconds if "env" in limits and "iterate" in spent else 0.0)
     phases = {
         name: {"seconds": took, "share": took / elapsed, "ceiling": limits[name]._asdict() if name in limits else None}
         for name, took in sorted(spent.items(), key=lambda item: -item[1])
@@ -113,6 +115,7 @@ def run(settings: Settings, steps: int | None, trace: str | None) -> dict[str, A
         "coverage": sum(spent.values()) / elapsed,
         "bottleneck": next(iter(phases)),
         "phases": phases,
+        "advice": advice.on_env(settings, min(1.0, env_seconds / elapsed), env_seconds / stepped, agent.env.num_envs),
         "hardware": machine.hardware(context.backend.device),
         "versions": machine.versions(),
     }

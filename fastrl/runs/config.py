@@ -1,21 +1,22 @@
-"""A run's own options, and how flags, a config file and a preset become one set of settings."""
+"""How flags, a config file, a saved policy and a preset become the settings of a run."""
 
 import dataclasses
 import os
-import tomllib
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fastrl.agents.registry import family
-from fastrl.config import options
-from fastrl.config.run import BUDGETS, RunOptions
+from fastrl.agents.registry import Family, family, name_of, require_same
+from fastrl.config import code, earlier, options
+from fastrl.config.presets import PresetOptions
+from fastrl.config.run import BUDGETS, ENVS, UNSAVED, RunOptions
+from fastrl.config.values import from_table, holds_code, read_file, to_table, user_path
+from fastrl.envs.options import EnvOptions
 from fastrl.errors import UsageError
 
 if TYPE_CHECKING:
+    from fastrl.agents.api import Agent
     from fastrl.envs.source import EnvSource
 
-FUNCTION = "<function>"  # stands in a saved file for a setting that was Python code
-_UNSAVED = ("out", "quiet", "rank_timeout")
+SHARED = (RunOptions, EnvOptions)  # the options of every agent
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,73 +24,140 @@ class Settings:
     """Everything about a run, resolved."""
 
     agent: str
+    family: Family
     run: RunOptions
-    config: Any  # the agent's
+    env_options: EnvOptions
+    config: Any  # the agent's options
     source: "EnvSource"
+    eval_source: "EnvSource"  # `source` itself, unless the run evaluates on another env
+    references: dict[str, str]  # the `module:Name` of each setting that is code and has one
 
     def table(self) -> dict[str, Any]:
-        """What config.toml holds. The folder is left out, so that the file can repeat the run in another."""
-        merged = {"agent": self.agent} | options.values(self.run) | options.values(self.config)
-        return {key: plain(value) for key, value in merged.items() if value is not None and key not in _UNSAVED}
+        """Returns what config.toml holds."""
+        merged = {"agent": self.agent}
+        for part in (self.run, self.env_options, self.config):
+            merged |= options.values(part)
+        return to_table({name: value for name, value in (merged | self.references).items() if name not in UNSAVED})
+
+    def close(self) -> None:
+        """Releases the envs that were built to learn their spaces, and that no run took over."""
+        self.source.close()
+        self.eval_source.close()
 
 
 def reaches(score: float | None, target: float | None) -> bool:
-    """To within the rounding of float32 rewards, in which a perfect Deep Sea episode may pay 0.98999998."""
+    """Compares to within the rounding of float32 rewards, in which a perfect Deep Sea episode may pay 0.98999998."""
     return score is not None and target is not None and score >= target - 1e-6 * abs(target)
 
 
-def plain(value: Any) -> Any:
-    """A setting as TOML and JSON can hold it."""
-    if isinstance(value, dict):
-        return {str(key): plain(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    return value if isinstance(value, bool | int | float | str) else FUNCTION
+def read_config(file: str | os.PathLike[str], agent: "str | type[Agent]") -> dict[str, Any]:
+    """Returns the settings of a `--config` file, with the meaning that they had when it was written."""
+    stored = from_table(read_file(file))
+    require_same(stored.get("agent", name_of(agent)), agent, file)
+    stored = earlier.with_new_options(stored, *SHARED, family(agent).options)
+    return {name: value for name, value in stored.items() if name != "agent"}
 
 
-def read_file(path: str | os.PathLike[str]) -> dict[str, Any]:
-    try:
-        return tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
-    except ValueError as error:
-        raise UsageError(f"{path} is not UTF-8 TOML: {error}.") from None
+def check_given(given: dict[str, Any], chosen: Family, *more: type) -> tuple[dict[str, Any], dict[str, str]]:
+    """Checks the settings that a user gave, and imports the agent's functions that they named as `module:function`.
 
-
-def beneath(flags: dict[str, Any], stored: dict[str, Any], agent: str, file: object) -> dict[str, Any]:
-    """The settings of a file that the flags do not replace."""
-    if (named := stored.get("agent", agent)) != agent:
-        raise UsageError(f"{file} is for the agent {named}, not {agent}.")
-    return {key: value for key, value in stored.items() if key.replace("-", "_") not in (*flags, "agent")}
+    Returns the settings, and the names of those functions.
+    """
+    takes_code = {name for name, field in options.fields(chosen.options).items() if options.takes_code(field)}
+    references = {name: value for name, value in given.items() if name in takes_code and code.is_reference(value)}
+    functions = {name: code.imported(reference) for name, reference in references.items()}
+    return options.check(given | functions, chosen.options, *SHARED, *more), references
 
 
 def resolve(
-    agent: str, flags: dict[str, Any], file: str | os.PathLike[str] | None = None, stored: dict[str, Any] | None = None
+    agent: "str | type[Agent]",
+    flags: dict[str, Any],
+    file: str | os.PathLike[str] | None = None,
+    resumed: dict[str, Any] | None = None,
 ) -> Settings:
-    """Flags win over the file, and the file over the preset. `stored` is the file's table, if it has been read."""
+    """Returns the settings of a run. Flags win over the file, the file over `init`'s run, and that over the preset.
+
+    Args:
+        agent: A name or a class.
+        flags: The options that the user gave. None means not given.
+        file: A TOML file of options.
+        resumed: In place of what `file` holds, all the settings of the run that is being resumed.
+    """
     chosen = family(agent)
-    flags = options.check(flags, RunOptions, chosen.options)
-    stored = beneath(flags, read_file(file) if stored is None and file else stored or {}, agent, file)
-    for key, value in stored.items():
-        if FUNCTION in (value.values() if isinstance(value, dict) else [value]):
-            raise UsageError(f"In {file}, {key} was Python code, which is not saved. Pass {key}= again, from Python.")
-    given = options.check(stored, RunOptions, chosen.options) | flags
+    flags, references = check_given(flags, chosen)
+    stored = resumed if resumed is not None else read_config(file, agent) if file else {}
+    stored = {name: value for name, value in stored.items() if name not in flags}
+    for name, value in stored.items():
+        if holds_code(value):
+            raise UsageError(f"In {file}, {name} was Python code, which is not saved. Pass {name}= again, from Python.")
+    stored, stored_references = check_given(stored, chosen)
+    given = stored | flags
     if not given.get("env"):
         raise UsageError("Name an env, such as --env CartPole-v1. `fastrl envs` lists them.")
+    for name in given.keys() & {"out", "init"}:
+        given[name] = given[name] and str(user_path(given[name]))
+    if given.get("init") and resumed is None:
+        from fastrl.runs.warm_start import inherited
 
+        given = inherited(chosen, given) | given | {"init": os.path.abspath(given["init"])}  # noqa: PTH100
+    return _with_envs(name_of(agent), chosen, given, stored_references | references)
+
+
+def _with_envs(agent: str, chosen: Family, given: dict[str, Any], references: dict[str, str]) -> Settings:
+    """Finds the envs, and fills in the defaults that depend on them."""
     from fastrl.envs.source import find  # brings in torch, which a mistyped option should not have to wait for
 
+    # A user's agent may declare one of the run's options, such as num_envs, to give it a default.
+    declared = earlier.completed({}, chosen.options)
+    declared = {name: value for name, value in declared.items() if name in options.fields(*SHARED)}
+    env_options = options.build(EnvOptions, EnvOptions.defaults(given, chosen.own is None) | declared | given)
     backend = given.get("backend", "auto")
-    source = find(
-        given["env"],
-        "gymnasium" if backend == "auto" and given.get("subprocesses") else backend,
-        given.get("env_kwargs"),
-    )
-    if source.fixed_size and given.setdefault("num_envs", source.fixed_size) != source.fixed_size:
-        raise UsageError(f"num_envs is {given['num_envs']}, but the vector env has {source.fixed_size} envs.")
-    merged = chosen.options.defaults(source.spec, given) | given | {"backend": source.backend}
-    if not given.keys() & set(BUDGETS):
-        merged["steps"] = merged["default_steps"]
-    return Settings(agent, options.build(RunOptions, merged), options.build(chosen.options, merged), source)
+    backend = "gymnasium" if backend == "auto" and given.get("subprocesses") else backend
+    source = find(given["env"], backend, given.get("env_kwargs"), env_options, given.get("num_envs"))
+    try:
+        if source.fixed_size and given.setdefault("num_envs", source.fixed_size) != source.fixed_size:
+            raise UsageError(f"num_envs is {given['num_envs']}, but the vector env has {source.fixed_size} envs.")
+        if source.spec.masked and not chosen.load().supports_action_mask:
+            raise UsageError(f"{agent} does not use action masks. An agent that does sets supports_action_mask = True.")
+        defaults = declared | chosen.defaults(source.spec, given)
+        if chosen.own:  # the built-in agents' presets were checked when they were written
+            defaults = options.check(defaults, PresetOptions, chosen.options, *SHARED)
+        merged = defaults | given | options.values(env_options) | {"backend": source.backend}
+        if not given.keys() & set(BUDGETS):
+            merged["steps"] = merged.get("steps") or merged.get("default_steps", PresetOptions.default_steps)
+        run, config = options.build(RunOptions, merged), options.build(chosen.options, merged)
+        eval_source = _eval_source(run, env_options, source)
+    except BaseException:
+        source.close()
+        raise
+    for name, found in (("env", source), ("eval_env", eval_source)):
+        if callable(getattr(run, name)) and found.reference:
+            references[name] = found.reference
+    return Settings(agent, chosen, run, env_options, config, source, eval_source, references)
+
+
+def evaluated_env(settings: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Returns the env on which a run with these settings evaluates, and its arguments."""
+    env, env_kwargs, eval_env, eval_env_kwargs = (settings.get(name) for name in ENVS)
+    return (eval_env, eval_env_kwargs or {}) if eval_env else (env, (env_kwargs or {}) | (eval_env_kwargs or {}))
+
+
+def find_other(env: Any, backend: str, kwargs: dict[str, Any], env_options: EnvOptions) -> "EnvSource":
+    """Finds an env other than the one trained on. It runs on the training env's backend if it can."""
+    from fastrl.envs.source import find
+
+    try:
+        return find(env, backend, kwargs, env_options)
+    except UsageError:
+        return find(env, "auto", kwargs, env_options)
+
+
+def _eval_source(run: RunOptions, env_options: EnvOptions, source: "EnvSource") -> "EnvSource":
+    if not (run.eval_env or run.eval_env_kwargs):
+        return source
+    env, kwargs = evaluated_env(options.values(run))
+    found = find_other(env, source.backend, kwargs, env_options)
+    if difference := source.spec.difference(found.spec):
+        found.close()
+        raise UsageError(f"eval_env must have the spaces of {source.spec.name}, but {difference}.")
+    return found

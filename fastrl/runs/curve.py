@@ -10,6 +10,7 @@ from matplotlib.ticker import EngFormatter
 
 from fastrl.runs.files import replacing
 
+_LONGEST_SETTING = 200  # an env's arguments may hold a whole data set
 _LINES = {
     "return_mean": ("training, mean", "-"),
     "return_best": ("best member", ":"),
@@ -31,7 +32,7 @@ def draw(path: Path, metrics: dict[str, list[float]], settings: dict[str, Any], 
     axes.set_title(f"{settings['agent']} on {env}", parse_math=False)
     axes.grid(alpha=0.3)
     axes.legend()
-    words = "  ".join(f"{key}={value}".replace(", ", ",") for key, value in settings.items())
+    words = "  ".join(f"{key}={value}".replace(", ", ",")[:_LONGEST_SETTING] for key, value in settings.items())
     listing = textwrap.fill(words, 130, break_on_hyphens=False)
     figure.text(0.03, 0.26, listing, va="top", size=6.8, family="monospace", parse_math=False)
     with replacing(path) as partial:

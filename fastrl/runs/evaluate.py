@@ -1,9 +1,12 @@
 """Greedy evaluation over whole episodes."""
 
+import dataclasses
+import math
 from collections.abc import Callable
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fastrl.agents.api import Actor
 from fastrl.envs.base import BatchedEnv
@@ -12,26 +15,48 @@ from fastrl.errors import RunError
 MOST_ENVS = 256
 
 
+@dataclasses.dataclass(frozen=True)
+class Episodes:
+    returns: np.ndarray
+    info: dict[str, np.ndarray]  # for each key of `info=`, its value at the end of each episode, or NaN
+
+    def info_means(self) -> dict[str, float]:
+        """Returns the mean of each key over the episodes that gave it."""
+        given = {key: values[~np.isnan(values)] for key, values in self.info.items()}
+        return {key: float(values.mean()) if len(values) else math.nan for key, values in given.items()}
+
+
+def greedy(actor: Actor, obs: Tensor, action_mask: Tensor | None) -> Tensor:
+    """Returns the actor's actions. One that knows nothing of masks is never passed the argument."""
+    return actor.act(obs) if action_mask is None else actor.act(obs, action_mask)
+
+
+@torch.no_grad()
 def evaluate(
     actor: Actor, env: BatchedEnv, episodes: int, step_limit: int, cancelled: Callable[[], bool] = bool
-) -> np.ndarray | None:
-    """The returns of `episodes` episodes, or None if cancelled.
+) -> Episodes | None:
+    """Plays `episodes` episodes and returns their outcomes, or None if cancelled.
 
     Each env plays one episode a round. Taking the first ones to finish would favour short episodes.
     """
     returns = torch.zeros(episodes, dtype=torch.float64, device=env.device)
-    for scores in returns.split(env.num_envs):
-        rows = torch.arange(len(scores), device=env.device)
-        obs = env.reset()[rows]
+    info = returns.new_full((episodes, len(env.info_keys)), math.nan)
+    for first in range(0, episodes, env.num_envs):
+        rows = torch.arange(min(env.num_envs, episodes - first), device=env.device)
+        obs, scores = env.reset()[rows], returns[first:]
+        mask = None if env.action_mask is None else env.action_mask[rows]
         actor.reset()
         for _ in range(step_limit):
             if cancelled():
                 return None
-            obs, reward, done = env.step_rows(actor.act(obs), rows)
-            scores.index_add_(0, rows, reward.double())
-            if done.any():
-                playing = (~done).nonzero()[:, 0]
-                rows, obs = rows[playing], obs[playing]
+            step = env.step_rows(greedy(actor, obs, mask), rows)
+            obs, mask = step.obs, env.action_mask
+            scores.index_add_(0, rows, step.reward.double())
+            if step.done.any():
+                if step.info is not None:
+                    info[first + rows[step.done]] = step.info.to(env.device)[step.done]
+                playing = (~step.done).nonzero()[:, 0]
+                rows, obs, mask = rows[playing], obs[playing], None if mask is None else mask[playing]
                 actor.keep(playing)
                 if not len(rows):
                     break
@@ -40,4 +65,4 @@ def evaluate(
                 f"An evaluation episode of {env.spec.name} had not ended after {step_limit:,} steps. Give the env a "
                 "time limit (--env-kwargs max_episode_steps=N), or raise --eval-step-limit."
             )
-    return returns.cpu().numpy()
+    return Episodes(returns.cpu().numpy(), dict(zip(env.info_keys, info.cpu().numpy().T, strict=True)))

@@ -1,10 +1,8 @@
 """The run folder: its files, and the lock that gives it one writer."""
 
 import contextlib
-import csv
 import itertools
 import json
-import math
 import re
 import time
 from pathlib import Path
@@ -12,17 +10,18 @@ from typing import Any
 
 import tomli_w
 
-from fastrl.errors import RunError, UsageError
+from fastrl.errors import UsageError
 from fastrl.runs.files import replacing
+from fastrl.runs.metrics import METRICS, read_metrics  # noqa: F401
 
-CONFIG, METRICS, SUMMARY, CURVE = "config.toml", "metrics.csv", "summary.json", "curve.png"
+CONFIG, SUMMARY, CURVE = "config.toml", "summary.json", "curve.png"
 POLICY, BEST, CHECKPOINT = "policy.safetensors", "best.safetensors", "checkpoint.safetensors"
 EVENTS, SWEEP = "tensorboard", "sweep.toml"
 
 
 def fresh_path(agent: str, env: str) -> Path:
-    """Makes a new folder under runs/."""
-    stem = re.sub(r"[^\w.-]+", "_", f"{agent}-{env}") + time.strftime("-%Y%m%d-%H%M%S")
+    """Makes a new folder under runs/, and returns its path."""
+    stem = re.sub(r"[^\w.-]+", "_", f"{agent}-{env}"[-100:]) + time.strftime("-%Y%m%d-%H%M%S")
     path = Path("runs", stem)
     try:
         path.parent.mkdir(exist_ok=True)
@@ -73,30 +72,3 @@ class RunFolder:
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         self.write(SUMMARY, json.dumps(summary, indent=2, ensure_ascii=False) + "\n")
-
-    def append_metrics(self, row: dict[str, float]) -> None:
-        cells = ("" if math.isnan(x) else str(x) if isinstance(x, int) else f"{x:.7g}" for x in row.values())
-        try:
-            with (self.path / METRICS).open("a", encoding="utf-8") as file:
-                file.write(("" if file.tell() else ",".join(row) + "\n") + ",".join(cells) + "\n")
-        except OSError as error:
-            raise RunError(f"Cannot write {self.path / METRICS}: {error.strerror}.") from error
-
-    def keep_metrics(self, rows: int) -> None:
-        """Drops what was reported after the first `rows` rows, which a resumed run is about to report again."""
-        path = self.path / METRICS
-        lines = path.read_text(encoding="utf-8-sig").splitlines() if rows and path.exists() else []
-        self.write(METRICS, "".join(f"{line}\n" for line in lines[: rows + 1]))
-
-
-def read_metrics(path: Path) -> dict[str, list[float]]:
-    """The columns of a run's metrics.csv, with NaN for empty cells."""
-    try:
-        lines = (path / METRICS).read_text(encoding="utf-8-sig").splitlines()
-        rows = [row for row in csv.DictReader(lines) if None not in row.values()]  # a kill may cut the last row short
-        columns = {name: [float(row[name] or "nan") for row in rows] for name in (rows[0] if rows else ())}
-    except (OSError, ValueError, TypeError) as error:
-        raise UsageError(f"Cannot read {path / METRICS}: {error}") from None
-    if rows and not columns.keys() >= {"env_steps", "train_seconds", "eval_return"}:
-        raise UsageError(f"{path / METRICS} lacks the comma-separated columns that fastrl wrote.")
-    return columns

@@ -1,30 +1,23 @@
-"""The one training loop. Budgets, evaluation, reports and checkpoints live here, for every agent."""
+"""The one training loop. It owns the budgets, and decides when to evaluate, report and save, for every agent."""
 
 import contextlib
-import copy
+import dataclasses
+import functools
 import math
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from fastrl.agents.api import Agent, Context
 from fastrl.backend import machine
-from fastrl.config import options
-from fastrl.errors import Diverged, RunError, UsageError
-from fastrl.runs import archive, policy
-from fastrl.runs.board import Board
+from fastrl.errors import Diverged, UsageError
+from fastrl.runs import archive, policy_file
 from fastrl.runs.clock import Clock
-from fastrl.runs.config import RunOptions, Settings, reaches
-from fastrl.runs.evaluate import MOST_ENVS, evaluate
-from fastrl.runs.folder import BEST, CHECKPOINT, EVENTS, POLICY, SUMMARY, RunFolder
-from fastrl.runs.progress import Progress
-
-Callback = Callable[[dict[str, float]], Any]
-
-# The run's options that shape the state in a checkpoint.
-_FIXED = {"env", "env_kwargs", "backend", "num_envs", "seed", "eval_episodes"}
-_FREE_TO_CHANGE = options.fields(RunOptions).keys() - _FIXED
+from fastrl.runs.config import Settings, reaches
+from fastrl.runs.evaluator import Evaluator, Score
+from fastrl.runs.files import replace_together
+from fastrl.runs.folder import BEST, CHECKPOINT, POLICY, SUMMARY
+from fastrl.runs.reports import Reports
 
 
 class AlreadyFinished(UsageError):
@@ -32,24 +25,119 @@ class AlreadyFinished(UsageError):
 
 
 class Loop:
-    def __init__(
-        self, settings: Settings, context: Context, agent: Agent, folder: RunFolder, clock: Clock, board: Board
-    ) -> None:
-        self.settings, self.context, self.agent, self.folder, self.clock = settings, context, agent, folder, clock
-        self.config, self.board = settings.run, board
+    def __init__(self, settings: Settings, context: Context, agent: Agent, evaluator: Evaluator, clock: Clock) -> None:
+        self.settings, self.context, self.agent, self.evaluator = settings, context, agent, evaluator
+        self.config, self.clock = settings.run, clock
         self.stopped: str | None = None  # why
+        self.rows = 0  # of metrics.csv, as far as a resumed run keeps them
         self._signalled = False
-        most = agent.env.num_envs if self.config.subprocesses else MOST_ENVS
-        self._eval_env = context.make_env(min(self.config.eval_episodes, most), "evaluate")
-        self._eval_env.reset()  # some backends build on their first reset, and that is start-up
-        self._rows = 0
-        self._eval_return = self._best_return = math.nan
-        self._evaluated_at = -1
-        self._unsaved_best: dict[str, Any] | None = None
+        self._owed: dict[str, float] | None = None  # the agent's metrics, while their evaluation has not been completed
+        self._best_to_judge: policy_file.SavedPolicy | None = None
+        self._saved_at: int | None = None  # the steps of the checkpoint on disk
+        self._final_eval_seconds = 0.0
         self._first_step, self._first_second = 0, 0.0  # where this process took over
 
     def interrupt(self) -> None:
+        """Asks the loop to stop. A signal handler may call it."""
         self._signalled, self.stopped = True, self.stopped or "signal"
+
+    def check_budget(self, folder: Path) -> None:
+        """Refuses a run that is over. One that was stopped in its last evaluation or before its summary is not."""
+        steps = self.agent.env.steps
+        closed = self.evaluator.latest.steps == steps and (folder / SUMMARY).exists()
+        if closed and (self._spent() or self._reached_target()):
+            raise AlreadyFinished(
+                f"{folder} has finished, at step {steps:,}. To go on, give a larger total --steps or "
+                "--seconds, or a higher --target-return."
+            )
+
+    def run(self, folder: Path, reports: Reports) -> None:
+        """Trains until a budget, the target, the callback or a signal stops it, then saves."""
+        self.context.budget.steps = self.config.steps or math.inf
+        self.context.budget.expired = self._out_of_time
+        reports.open(first_new_step=self.agent.env.steps + (self._owed is None))
+        with self.clock.counting("train"):
+            try:
+                try:
+                    self._train(folder, reports)
+                except Diverged:
+                    raise
+                except Exception:  # such as an env's fault, after which the agent is still sound
+                    self.stopped = "error"
+                    with contextlib.suppress(Exception):
+                        self.save(folder)
+                    raise
+                self.save(folder)
+            except Diverged as error:
+                self.stopped = "error"
+                replace_together(self._best_writer(folder))
+                kept = "the start" if self._saved_at is None else f"its checkpoint at step {self._saved_at:,}"
+                raise Diverged(f"{error} That state was not saved, so `fastrl resume` goes on from {kept}.") from error
+
+    def _train(self, folder: Path, reports: Reports) -> None:
+        config, agent = self.config, self.agent
+        periods = (config.eval_every, config.report_every, config.checkpoint_every)
+        next_eval, next_report, next_save = (_after(agent.env.steps, period) for period in periods)
+        saved_at = self.clock.seconds("train")
+        self._catch_up(reports)
+        while self._going_on():
+            if self.context.ranks.size > 1:  # the ranks agree on whether to go on before each iteration
+                agent.iterate()
+            else:
+                agent.advance(min(next_eval, next_report, next_save, config.steps or math.inf))
+            self.context.phases.enter("loop")
+            steps, seconds = agent.env.steps, self.clock.seconds("train")
+            self.stopped = self.stopped or self._spent()
+            evaluating = steps >= next_eval or self.stopped in ("steps", "seconds")
+            if evaluating or steps >= next_report or self.stopped:
+                metrics = self._metrics()
+                if evaluating:
+                    self._evaluate(metrics, scheduled=steps >= next_eval)
+                self._report(reports, metrics)
+                next_eval, next_report = _after(steps, config.eval_every), _after(steps, config.report_every)
+            if reports.progress.due() or self.stopped:
+                row = self._counters() | self._scores(self.evaluator.latest) | self._metrics()
+                reports.progress.show(row, self._fraction())
+            if not self.stopped and (steps >= next_save or seconds >= saved_at + config.checkpoint_seconds):
+                next_save = _after(steps, config.checkpoint_every)
+                self.save(folder)
+                saved_at = self.clock.seconds("train")
+
+    def _catch_up(self, reports: Reports) -> None:
+        """Makes the evaluations that a resumed run needs before it goes on, or ends."""
+        if self._best_to_judge:
+            with self.clock.counting("eval"):
+                self.evaluator.judge_again(self._best_to_judge)
+            self._best_to_judge = None
+        if (metrics := self._owed) is not None:
+            self._evaluate(metrics, scheduled=True)
+            self._report(reports, metrics)
+        if self.agent.env.steps and (self._spent() or self._reached_target()):
+            if self.evaluator.latest.steps != self.agent.env.steps:
+                self._evaluate(None, scheduled=False)
+            self.stopped = self.stopped or ("target" if self._reached_target() else self._spent())
+
+    def _evaluate(self, metrics: dict[str, float] | None, scheduled: bool) -> None:
+        self.agent.check()  # a policy that has diverged must not become the best
+        self._owed, before = metrics if scheduled else None, self.clock.seconds("eval")
+        with self.clock.counting("eval"):
+            completed = self.evaluator.run(scheduled, lambda: self._signalled)
+        if not completed:
+            self.stopped = "signal"
+            return
+        self._owed, self._final_eval_seconds = None, self.clock.seconds("eval") - before
+        if self._reached_target():
+            self.stopped = "target"
+
+    def _report(self, reports: Reports, metrics: dict[str, float]) -> None:
+        latest = self.evaluator.latest
+        scores = self._scores(latest if latest.steps == self.agent.env.steps else Score())
+        row = self._counters() | scores | metrics
+        reports.add(row)
+        if self._owed is None:  # otherwise a resumed run replaces this row by one with its evaluation
+            self.rows = reports.metrics.rows
+        if reports.callback_stops(row):
+            self.stopped = self.stopped or "callback"
 
     def _going_on(self) -> bool:
         """Any rank can stop them all, and the others only do so on a signal."""
@@ -57,94 +145,17 @@ class Loop:
             self.stopped = self.stopped or "signal"
         return not stops
 
+    def _out_of_time(self) -> bool:
+        return self.clock.seconds("train") >= (self.config.seconds or math.inf)
+
     def _spent(self) -> str | None:
-        """The budget that has run out, if any."""
+        """Returns the budget that has run out, if any."""
         if self.agent.env.steps >= (self.config.steps or math.inf):
             return "steps"
-        return "seconds" if self.clock.seconds("train") >= (self.config.seconds or math.inf) else None
-
-    def check_budget(self) -> None:
-        """Refuses a run that is over. One that was stopped in its last evaluation or before its summary is not."""
-        steps = self.agent.env.steps
-        closed = self._evaluated_at == steps and (self.folder.path / SUMMARY).exists()
-        if closed and (self._spent() or self._reached_target()):
-            raise AlreadyFinished(
-                f"{self.folder.path} has finished, at step {steps:,}. To go on, give a larger total --steps or "
-                "--seconds, or a higher --target-return."
-            )
-
-    def run(self, progress: Progress, callback: Callback | None = None) -> None:
-        """Trains until a budget, the target, the callback or a signal stops it, then saves."""
-        self.context.budget.steps = self.config.steps or math.inf
-        self.context.budget.expired = lambda: self.clock.seconds("train") >= (self.config.seconds or math.inf)
-        self.folder.keep_metrics(self._rows)
-        self.board.open(self.folder.path / EVENTS, self.agent.env.steps)
-        with self.clock.counting("train"):
-            try:
-                self._train(progress, callback)
-            except Diverged:
-                self.stopped = "error"
-                raise
-            except Exception:  # the weights are still the last good ones
-                self.stopped = "error"
-                with contextlib.suppress(RunError):
-                    self.save()
-                raise
-            self.save()
-
-    def _train(self, progress: Progress, callback: Callback | None) -> None:
-        config, env = self.config, self.agent.env
-        periods = (config.eval_every, config.report_every, config.checkpoint_every)
-        next_eval, next_report, next_save = (_after(env.steps, period) for period in periods)
-        saved_at = self.clock.seconds("train")
-        if env.steps and (self._spent() or self._reached_target()):
-            if self._evaluated_at != env.steps:
-                self._evaluate()
-            self.stopped = self.stopped or ("target" if self._reached_target() else self._spent())
-        while self._going_on():
-            if self.context.ranks.size > 1:  # the ranks agree on whether to go on before each iteration
-                self.agent.iterate()
-            else:
-                self.agent.advance(min(next_eval, next_report, next_save, config.steps or math.inf))
-            self.context.phases.enter("loop")
-            steps, seconds = env.steps, self.clock.seconds("train")
-            self.stopped = self.stopped or self._spent()
-            if steps >= next_eval or self.stopped in ("steps", "seconds"):
-                next_eval = _after(steps, config.eval_every)
-                self._evaluate()
-            if steps >= next_report or self._evaluated_at == steps or self.stopped:
-                next_report = _after(steps, config.report_every)
-                row = self._row()
-                self.folder.append_metrics(row)
-                self.board.add(row)
-                self._rows += 1
-                answer = callback and callback(row)
-                if answer is True or answer is np.True_:  # not the count that a bare `file.write` returns
-                    self.stopped = self.stopped or "callback"
-            if progress.due() or self.stopped:
-                progress.show(self._row() | {"eval_return": self._eval_return}, self._fraction())
-            if not self.stopped and (steps >= next_save or seconds >= saved_at + config.checkpoint_seconds):
-                next_save = _after(steps, config.checkpoint_every)
-                self.save()
-                saved_at = self.clock.seconds("train")
-
-    def _evaluate(self) -> None:
-        config, actor = self.config, self.agent.actor
-        with self.clock.counting("eval"):
-            returns = evaluate(
-                actor, self._eval_env, config.eval_episodes, config.eval_step_limit, lambda: self._signalled
-            )
-        if returns is None:
-            self.stopped = "signal"
-            return
-        self._eval_return, self._evaluated_at = float(returns.mean()), self.agent.env.steps
-        if not self._eval_return <= self._best_return:
-            self._best_return, self._unsaved_best = self._eval_return, copy.deepcopy(actor.state_dict())
-        if self._reached_target():
-            self.stopped = "target"
+        return "seconds" if self._out_of_time() else None
 
     def _reached_target(self) -> bool:
-        return reaches(self._eval_return, self.config.target_return)
+        return reaches(self.evaluator.latest.mean_return, self.config.target_return)
 
     def _fraction(self) -> float | None:
         spent = ((self.agent.env.steps, self.config.steps), (self.clock.seconds("train"), self.config.seconds))
@@ -153,14 +164,24 @@ class Loop:
 
     def _counters(self) -> dict[str, float]:
         steps, seconds = self.agent.env.steps, self.clock.seconds("train")
-        speed = (steps - self._first_step) / (seconds - self._first_second)
+        speed = (steps - self._first_step) / max(seconds - self._first_second, 1e-9)
         return {"env_steps": steps, "updates": self.agent.updates, "train_seconds": seconds, "steps_per_second": speed}
 
-    def _row(self) -> dict[str, float]:
-        fresh = self._evaluated_at == self.agent.env.steps
-        return self._counters() | {"eval_return": self._eval_return if fresh else math.nan} | self.agent.metrics()
+    def _scores(self, score: Score) -> dict[str, float]:
+        info = {f"eval_info/{key}": score.info.get(key, math.nan) for key in self.settings.env_options.info}
+        return {"eval_return": score.mean_return} | info
+
+    def _metrics(self) -> dict[str, float]:
+        """Returns the agent's figures as plain numbers. A user's agent may give tensors, or only its own figures."""
+        metrics = self.agent.metrics()
+        if "return_mean" not in metrics:
+            metrics = self.agent.env.episodes.metrics() | metrics
+        return {name: x if type(x) in (int, float) else _number(x) for name, x in metrics.items()}
 
     def summary(self) -> dict[str, Any]:
+        """Returns what summary.json holds."""
+        latest, best = self.evaluator.latest, self.evaluator.best
+        keys = self.settings.env_options.info
         return {
             "agent": self.settings.agent,
             "env": self.settings.source.spec.name,
@@ -168,8 +189,11 @@ class Loop:
             **self._counters(),
             "startup_seconds": self.clock.seconds("startup"),
             "eval_seconds": self.clock.seconds("eval"),
-            "eval_return": None if math.isnan(self._eval_return) else self._eval_return,
-            "best_eval_return": None if math.isnan(self._best_return) else self._best_return,
+            "final_eval_seconds": self._final_eval_seconds,
+            "eval_return": _or_none(latest.mean_return),
+            "eval_info": {key: _or_none(latest.info.get(key, math.nan)) for key in keys},
+            "best_eval_return": _or_none(best.mean_return),
+            "best_eval_info": {key: _or_none(best.info.get(key, math.nan)) for key in keys},
             "reached_target": self._reached_target(),
             "stopped_by": self.stopped,
             "backend": self.config.backend,
@@ -180,42 +204,56 @@ class Loop:
             "versions": machine.versions(),
         }
 
-    def save(self) -> None:
-        """The checkpoint goes last, so the files that it counts on are never older than it is."""
-        path = self.folder.path
+    def save(self, folder: Path) -> None:
+        """Writes the policies and the checkpoint, which goes last so that the others are never older than it is."""
         self.agent.check()
-        policy.save(path / POLICY, self.settings, self.agent.actor.state_dict())
-        if self._unsaved_best:
-            policy.save(path / BEST, self.settings, self._unsaved_best)
-            self._unsaved_best = None
-        loop = {
-            "rows": self._rows,
+        table, spec = self.settings.table(), self.context.spec
+        loop = self.evaluator.state_dict() | {
+            "rows": self.rows,
+            "owed": self._owed,
             "seconds": {account: self.clock.seconds(account) for account in self.clock.totals},
-            "evaluation": [self._eval_return, self._best_return, self._evaluated_at],
-            "eval_env": self._eval_env.state_dict(),
+            "final_eval_seconds": self._final_eval_seconds,
         }
-        state = {"settings": self.settings.table(), "loop": loop, "agent": self.agent.state_dict()}
-        archive.save(path / CHECKPOINT, "checkpoint", state)
+        state = {"settings": table, "spec": dataclasses.asdict(spec), "loop": loop, "agent": self.agent.state_dict()}
+        latest = functools.partial(policy_file.write, table=table, spec=spec, actor=self.agent.actor.state_dict())
+        checkpoint = functools.partial(archive.write, kind="checkpoint", state=state)
+        replace_together({folder / POLICY: latest} | self._best_writer(folder) | {folder / CHECKPOINT: checkpoint})
+        self.evaluator.unsaved_best, self._saved_at = None, self.agent.env.steps
 
-    def restore(self, state: dict[str, Any]) -> None:
-        loop, now = state["loop"], self.settings.table()
-        for name, then in state["settings"].items():
-            if name not in _FREE_TO_CHANGE and now.get(name) != then:
-                raise UsageError(
-                    f"The checkpoint was made with {name} = {then!r}, but config.toml has {now.get(name)!r}."
-                )
+    def _best_writer(self, folder: Path) -> dict[Path, Callable[[Path], None]]:
+        if (actor := self.evaluator.unsaved_best) is None:
+            return {}
+        table, score = self.settings.table(), dataclasses.asdict(self.evaluator.best)
+        return {folder / BEST: lambda path: policy_file.write(path, table, self.context.spec, actor, score)}
+
+    def restore(self, state: dict[str, Any], same_env: bool) -> None:
+        """Goes on from what `save` wrote to the checkpoint."""
+        loop = state["loop"]
         self.agent.load_state_dict(state["agent"])
-        self._eval_env.load_state_dict(loop["eval_env"])
-        self._rows = loop["rows"]
-        self._eval_return, self._best_return, self._evaluated_at = loop["evaluation"]
+        self.evaluator.load_state_dict(loop, same_env)
+        self.rows, self._owed = loop["rows"], loop.get("owed")
+        self._final_eval_seconds = loop.get("final_eval_seconds", 0.0)
         for account, seconds in loop["seconds"].items():
             self.clock.totals[account] += seconds
-        self._first_step, self._first_second = self.agent.env.steps, self.clock.seconds("train")
+        self._saved_at = self._first_step = self.agent.env.steps
+        self._first_second = self.clock.seconds("train")
 
-    def close(self) -> None:
-        self._eval_env.close()
+    def restore_best(self, best: policy_file.SavedPolicy, judge_again: bool) -> None:
+        """Takes the score of the best policy on disk, which may be newer than the checkpoint, as the one to beat."""
+        if best.score:
+            self.evaluator.best = Score(**best.score)
+        self._best_to_judge = best if judge_again else None
 
 
 def _after(steps: int, period: int) -> float:
-    """The first multiple of `period` above `steps`; never, if the period is 0."""
+    """Returns the first multiple of `period` above `steps`, or infinity if the period is 0."""
     return (steps // period + 1) * period if period else math.inf
+
+
+def _number(value: Any) -> float:
+    return math.nan if value is None else float(value.item() if hasattr(value, "item") else value)
+
+
+def _or_none(value: float) -> float | None:
+    """JSON has no NaN and no infinity."""
+    return value if math.isfinite(value) else None

@@ -1,97 +1,208 @@
-"""Saved policies."""
+"""Saved policies: loading one, asking it for actions and values, and scoring it."""
 
 import contextlib
-import dataclasses
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
+from torch import Tensor
 
-from fastrl.agents.api import Actor
-from fastrl.agents.registry import family
+from fastrl.agents.api import Actor, Agent
+from fastrl.agents.registry import family, saved_agent
 from fastrl.backend import Backend
 from fastrl.backend.machine import pick_device, usable_cpus
-from fastrl.config import options
-from fastrl.envs.source import EnvSource, find
-from fastrl.envs.spec import Spec
+from fastrl.config import code, earlier, options
+from fastrl.config.values import holds_code
+from fastrl.envs.options import EnvOptions
+from fastrl.envs.source import EnvSource
 from fastrl.errors import UsageError
-from fastrl.runs import archive
-from fastrl.runs.config import FUNCTION, Settings
-from fastrl.runs.evaluate import MOST_ENVS, evaluate
-from fastrl.runs.folder import BEST, POLICY
-from fastrl.seeding import derive
+from fastrl.runs import consent, policy_file
+from fastrl.runs.build import build_actor
+from fastrl.runs.config import check_given, evaluated_env, find_other
+from fastrl.runs.evaluate import MOST_ENVS, Episodes, evaluate, greedy
+from fastrl.seeding import Stream, derive
 
 
 class Policy:
-    """A trained policy that takes an env's raw observations and gives actions that the env accepts."""
+    """A trained policy. It takes an env's raw observations, and gives actions that the env accepts.
 
-    def __init__(self, actor: Actor, spec: Spec, settings: dict[str, Any], device: torch.device) -> None:
-        self._actor, self._spec, self._settings, self._device = actor, spec, settings, device
+    Each method takes a batch, a list of observations or one observation. For one, its result has no batch axis.
 
-    def act(self, observations: Any) -> np.ndarray:
-        """Greedy actions for a batch of observations."""
-        obs = torch.tensor(self._spec.encode(observations), device=self._device)
-        if not obs.isfinite().all():
-            raise UsageError("The observations hold a NaN or an infinity.")
-        return self._spec.decode(self._actor.act(obs).cpu().numpy(), len(obs))
+    Attributes:
+        actor: The agent's `Actor`, which works on tensors.
+        spec: The spaces of the env that it was trained on.
+        settings: The options of its run.
+    """
+
+    def __init__(
+        self, actor: Actor, saved: policy_file.SavedPolicy, backend: Backend, takes_masks: bool, seed: int
+    ) -> None:
+        self.actor, self.spec, self.settings = actor, saved.spec, saved.settings
+        self._actor, self._spec = actor, saved.spec
+        self._takes_masks = takes_masks
+        self._device, self._stream = backend.device, Stream(derive(seed, "sample"), backend)
+
+    def act(self, observations: Any, action_mask: ArrayLike | None = None, deterministic: bool = True) -> Any:
+        """Returns an action for each observation.
+
+        Args:
+            observations: As the env gives them.
+            action_mask: [N, actions], true where an action is legal. A policy that was trained with masks needs one,
+                unless the observations are Dicts that hold it.
+            deterministic: Whether to take the best action. Otherwise it is sampled, as in training.
+        """
+
+        def choose(obs: Tensor, mask: Tensor | None) -> Tensor:
+            return greedy(self.actor, obs, mask) if deterministic else self.actor.sample(obs, mask, self._stream)
+
+        actions, single = self._ask(choose, observations, action_mask, needs_mask=True)
+        actions = self.spec.decode(actions, len(actions))
+        return actions[0] if single else actions
+
+    def q_values(self, observations: Any) -> np.ndarray:
+        """Returns the Q-values [N, heads, actions] of the observations, priors included."""
+        values, single = self._ask(lambda obs, _: self.actor.q_values(obs), observations, None)
+        return values[0] if single else values
+
+    def probabilities(self, observations: Any, action_mask: ArrayLike | None = None) -> np.ndarray:
+        """Returns the probability [N, actions] of each action at the observations; 0 where `action_mask` forbids it."""
+        chances, single = self._ask(self.actor.probabilities, observations, action_mask)
+        return chances[0] if single else chances
+
+    def value(self, observations: Any, action_mask: ArrayLike | None = None) -> np.ndarray:
+        """Returns the expected discounted return [N] of the observations, in the env's reward units.
+
+        For a Q-learner that is the value of the best action that `action_mask` allows.
+        """
+        values, single = self._ask(self.actor.value, observations, action_mask)
+        return values[0] if single else values
 
     def reset(self, mask: ArrayLike | None = None) -> None:
-        """Clears recurrent state, in the rows where `mask` is set or in all. Harmless for other policies."""
-        self._actor.reset(None if mask is None else torch.tensor(np.asarray(mask, bool), device=self._device))
+        """Clears recurrent state, in the rows where `mask` is set or in all. It is harmless for other policies."""
+        self.actor.reset(None if mask is None else torch.tensor(np.atleast_1d(mask) != 0, device=self._device))
 
-
-def save(path: Path, settings: Settings, actor_state: dict[str, Any]) -> None:
-    spec = dataclasses.asdict(settings.source.spec)
-    archive.save(path, "policy", {"settings": settings.table(), "spec": spec, "actor": actor_state})
+    @torch.no_grad()
+    def _ask(
+        self, method: Callable[..., Tensor], observations: Any, action_mask: Any, needs_mask: bool = False
+    ) -> tuple[np.ndarray, bool]:
+        """Returns what `method` of the actor gives for a batch, and whether the batch is a single observation."""
+        spec = self.spec
+        raw, single = spec.batch(observations)
+        encoded = spec.encode(raw)
+        if not np.isfinite(spec.floats(encoded)).all():
+            raise UsageError("The observations hold a NaN or an infinity.")
+        rows, mask = len(encoded), None
+        if action_mask is None and spec.masked:
+            action_mask = spec.mask_in(raw)
+        if not rows:  # a network may not take an empty batch, so one blank row stands in to give the shape
+            encoded = np.zeros((1, *spec.shape), encoded.dtype)
+        elif action_mask is not None:
+            if not spec.action_groups:
+                raise UsageError("An action mask needs discrete actions, and this policy's are continuous.")
+            if not self._takes_masks:
+                raise UsageError(f"{self.settings['agent']} does not use action masks.")
+            mask = torch.tensor(spec.encode_mask(action_mask, rows), device=self._device)
+        elif spec.masked and needs_mask:
+            raise UsageError("This policy was trained with action masks, so it needs one: act(obs, action_mask=...).")
+        result = method(torch.tensor(encoded, device=self._device), mask)
+        if not rows:
+            self.actor.reset()
+        return (result.float() if result.dtype == torch.bfloat16 else result).cpu().numpy()[:rows].copy(), single
 
 
 def load(
-    path: str | os.PathLike[str], *, best: bool = False, device: str = "cpu", net: Callable[..., Any] | None = None
+    path: str | os.PathLike[str],
+    *,
+    best: bool = False,
+    device: str = "cpu",
+    net: Callable[..., Any] | str | None = None,
+    agent: str | type[Agent] | None = None,
+    seed: int = 0,
+    **functions: Callable[..., Any] | str,
 ) -> Policy:
-    """The policy of a run folder: the latest, or with `best` the one that evaluated best. `path` may also be the file.
+    """Returns the policy of a run. No code is saved with it, and none is imported unless it is named here.
 
-    No code is saved, so a run that was trained with its own `net` needs the same function here.
+    Args:
+        path: A run folder, or a policy file.
+        best: Whether to take the policy that evaluated best, and not the latest.
+        device: "cpu", "cuda" or "auto".
+        net: The function that built the network, if the run had its own.
+        agent: The agent's class or "module:Class", if it is the user's own and has not been imported.
+        seed: Seeds the actions that the policy samples.
+        functions: Any other options that were functions, and that the actor calls.
     """
-    return load_on(Backend.of(pick_device(device), torch.get_num_threads()), path, best, net)
+    backend = Backend.of(pick_device(device), torch.get_num_threads())
+    return load_on(backend, path, best, agent, functions | {"net": net}, seed)
 
 
-def load_on(backend: Backend, path: str | os.PathLike[str], best: bool, net: Callable[..., Any] | None) -> Policy:
-    file = Path(path) if Path(path).is_file() else Path(path, BEST if best else POLICY)
-    saved = archive.load(file, "policy")
-    settings, spec, where = saved["settings"], Spec(**saved["spec"]), backend.device
-    if settings["net"] == FUNCTION and net is None:
+def load_on(
+    backend: Backend,
+    path: str | os.PathLike[str],
+    best: bool = False,
+    agent: str | type[Agent] | None = None,
+    functions: dict[str, Any] | None = None,
+    seed: int = 0,
+) -> Policy:
+    """Does the work of `load`, for any code path."""
+    saved = policy_file.read(path, best)
+    chosen = family(saved_agent(saved.settings["agent"], agent, saved.path))
+    fields = options.fields(chosen.options)
+    functions = {name: value for name, value in (functions or {}).items() if value is not None}
+    if wrong := [name for name in functions if name not in fields or not options.takes_code(fields[name])]:
+        raise UsageError(f"{saved.settings['agent']} has no option {wrong[0]} that takes a function.")
+    given, _ = check_given(functions, chosen)
+    stored = {name: value for name, value in saved.settings.items() if name in fields and name not in given}
+    for name, value in stored.items():
+        if options.takes_code(fields[name]) and (holds_code(value) or code.is_reference(value)):
+            stored[name] = _missing_function(name, saved.path)
+            if name == "net":
+                stored[name]()
+    config: Any = options.build(chosen.options, options.check(stored, chosen.options) | given)
+    actor = build_actor(chosen, config, saved.spec, backend)
+    with policy_file.fitting(f"The weights in {saved.path} do not fit the network."):
+        actor.load_state_dict(saved.actor)
+    return Policy(actor, saved, backend, chosen.load().supports_action_mask, seed)
+
+
+def _missing_function(name: str, where: object) -> Callable[..., Any]:
+    """Returns a stand-in for a function that was not saved. Most, such as a loss, are never called by an actor."""
+
+    def refuse(*_: Any, **__: Any) -> None:
+        what = "network" if name == "net" else name
+        raise UsageError(f"{where} was trained with its own {what}. Pass that function again: load(path, {name}=...).")
+
+    return refuse
+
+
+def find_env(policy: Policy, env: Any = None, env_kwargs: dict[str, Any] | None = None) -> EnvSource:
+    """Returns the env on which the policy's run evaluated, with `env_kwargs` changed, or else `env` with those."""
+    settings = policy.settings
+    saved_env, kwargs = evaluated_env(settings)
+    if env is None and not holds_code(saved_env):
+        consent.require_env(saved_env, "env", earlier.from_first_version(settings), "this run")
+    if env is not None and env != saved_env and not holds_code(saved_env):
+        kwargs = {}
+    env, kwargs = env or saved_env, kwargs | (env_kwargs or {})
+    if holds_code([env, kwargs]):
         raise UsageError(
-            f"{file} was trained with its own network. In Python, pass that function: load(path, net=...)."
+            "The env of this run was made by Python code. Name it with --env module:Name and --env-kwargs, "
+            "or use the policy from Python, with fastrl.load."
         )
-    chosen = family(settings["agent"])
-    stored = {name: value for name, value in settings.items() if name in options.fields(chosen.options)}
-    config: Any = options.build(chosen.options, options.check(stored | ({"net": net} if net else {}), chosen.options))
-    actor = chosen.load().Actor(config, spec, backend)
-    try:
-        actor.load_state_dict(saved["actor"])
-    except (RuntimeError, KeyError) as error:
-        raise UsageError(f"The weights in {file} do not fit the network: {error}") from None
-    return Policy(actor, spec, settings, where)
+    env_options = options.build(EnvOptions, earlier.completed(settings, EnvOptions))
+    source = find_other(env, settings["backend"], kwargs, env_options)
+    if difference := policy.spec.difference(source.spec):
+        source.close()
+        raise UsageError(f"{source.spec.name} does not suit this policy: {difference}.")
+    return source
 
 
-def load_with_env(path: str | os.PathLike[str], best: bool) -> tuple[Policy, EnvSource]:
-    """A saved policy, and the env that it was trained in."""
-    policy = load(path, best=best)
-    settings = policy._settings
-    if FUNCTION in (settings["env"], *settings["env_kwargs"].values()):
-        raise UsageError(f"The env of {path} was made by Python code. Use the policy from Python, with fastrl.load.")
-    return policy, find(settings["env"], settings["backend"], settings["env_kwargs"])
-
-
-def score(path: str | os.PathLike[str], episodes: int, seed: int, best: bool = False) -> np.ndarray:
-    """The returns of a saved policy in its env."""
-    policy, source = load_with_env(path, best)
-    env = source.make(min(episodes, MOST_ENVS), derive(seed, "score"), threads=usable_cpus())
-    with contextlib.closing(env):
-        returns = evaluate(policy._actor, env, episodes, policy._settings["eval_step_limit"])
-    assert returns is not None
-    return returns
+def score(policy: Policy, source: EnvSource, episodes: int, seed: int) -> Episodes:
+    """Returns the outcomes of a policy's greedy episodes in an env."""
+    num_envs = 1 if source.single_instance else min(episodes, MOST_ENVS)
+    with contextlib.closing(source.make(num_envs, derive(seed, "score"), threads=usable_cpus())) as env:
+        played = evaluate(policy.actor, env, episodes, policy.settings["eval_step_limit"])
+    assert played is not None
+    return played

@@ -3,6 +3,7 @@
 import math
 import random
 import time
+from collections.abc import Sequence
 
 _before = random.getstate()  # rich draws from the global generator as it loads
 from rich import progress  # noqa: E402
@@ -20,11 +21,11 @@ class _Console(Console):
 
 
 class Progress:
-    def __init__(self, title: str, quiet: bool) -> None:
+    def __init__(self, title: str, quiet: bool, info_keys: Sequence[str] = ()) -> None:
         self._console = _Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=quiet)
         # rich's bar would need ipywidgets there, and a notebook paints standard error red.
         self._notebook = self._console.is_jupyter and not quiet
-        self._title, self._bar = title, None
+        self._title, self._info_keys, self._bar = title, info_keys, None
         if not quiet and self._console.is_terminal and not self._notebook:
             text = progress.TextColumn("{task.description}", markup=False)
             self._bar = progress.Progress(progress.BarColumn(12), text, console=self._console, auto_refresh=False)
@@ -57,6 +58,9 @@ class Progress:
         for label, key in (("return", "return_mean"), ("eval", "eval_return")):
             if not math.isnan(row[key]):
                 parts.append(f"{label} {row[key]:,.2f}")
+        for key in self._info_keys:  # from the latest evaluation, and until there is one from training
+            values = [row.get(f"{kind}/{key}", math.nan) for kind in ("eval_info", "info")]
+            parts += [f"{key} {value:,.4g}" for value in values if not math.isnan(value)][:1]
         if self._bar:
             total = None if fraction is None else 1.0
             self._bar.update(self._task, description="  ".join(parts), completed=fraction, total=total, refresh=True)

@@ -2,94 +2,128 @@
 
 import contextlib
 import math
+import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastrl.backend.distributed import Ranks
+from fastrl.config import options
 from fastrl.errors import RunError, UsageError
-from fastrl.runs import archive, folder, signals
-from fastrl.runs.board import Board
+from fastrl.runs import consent, folder, policy_file, resuming, signals, warm_start
 from fastrl.runs.build import build
 from fastrl.runs.clock import Clock
-from fastrl.runs.config import Settings
-from fastrl.runs.loop import Callback, Loop
+from fastrl.runs.config import SHARED, Settings
+from fastrl.runs.evaluator import Evaluator
+from fastrl.runs.loop import Loop
+from fastrl.runs.metrics import MetricsFile, read_metrics
 from fastrl.runs.progress import Progress
-
-Ending = tuple[Path, dict[str, Any], list[int]]  # the folder, the summary, and the signal that was caught, if any
-
-_EACH_RANKS_OWN = ("threads", "checkpoint_every", "checkpoint_seconds", "tensorboard")
+from fastrl.runs.reports import Callback, Reports
+from fastrl.runs.tensorboard import EventWriter
 
 
-def lead(settings: Settings, ranks: Ranks, clock: Clock, callback: Callback | None, resuming: bool) -> Ending:
-    """Owns the run folder and runs the loop."""
-    run, name = settings.run, settings.source.spec.name
+class Ending(NamedTuple):
+    path: Path
+    summary: dict[str, Any]
+    signals: list[int]  # the one that was caught, if any
+
+
+def lead(settings: Settings, ranks: Ranks, clock: Clock, callback: Callback | None, resume: bool) -> Ending:
+    """Owns the run folder and runs the loop. A request that is refused leaves no folder behind, and changes none."""
+    run, saved = settings.run, None
     with contextlib.ExitStack() as stack:
-        if resuming:
+        if resume:
             home = stack.enter_context(folder.RunFolder(Path(str(run.out))))
+            saved = resuming.read(home.path, settings)
         elif run.out:
             folder.refuse_existing(Path(run.out))
-        board = stack.enter_context(contextlib.closing(Board(run.tensorboard)))
+        events = stack.enter_context(contextlib.closing(EventWriter(run.tensorboard)))
         stack.enter_context(clock.listening())
         context, agent = stack.enter_context(build(settings, ranks=ranks))
-        if not resuming:  # only now, so that a refused request leaves no folder behind
-            path = Path(run.out) if run.out else folder.fresh_path(settings.agent, name)
+        evaluator = stack.enter_context(contextlib.closing(Evaluator(settings, context, agent)))
+        loop = Loop(settings, context, agent, evaluator, clock)
+        notes = _restore(loop, saved)
+        if not resume:
+            path = Path(run.out) if run.out else folder.fresh_path(settings.agent, context.spec.name)
             home = stack.enter_context(folder.RunFolder(path))
             folder.refuse_existing(path)
-        loop = stack.enter_context(contextlib.closing(Loop(settings, context, agent, home, clock, board)))
-        setup = f"{run.backend}, {context.backend.device.type}, {agent.precision}" + f", {ranks.size} ranks" * (
-            ranks.size > 1
-        )
-        lines = [f"{settings.agent} on {name} ({setup}) -> {home.path}", settings.source.note]
-        state = _checkpoint(home.path) if resuming else None
-        if state:
-            loop.restore(state)
-            lines.append(f"Resuming at step {agent.env.steps:,}.")
-            if run.backend != "native":
-                lines.append(f"{run.backend} cannot save its envs, so their episodes restart.")
-        elif resuming:
-            lines.append("The run was killed before its first checkpoint, so it starts again.")
-        loop.check_budget()
-        ranks.from_leader((settings.table(), state and state["agent"]))
-        del state  # its tensors keep the old file mapped
+        loop.check_budget(home.path)
+        metrics = stack.enter_context(contextlib.closing(MetricsFile(home.path, keep=loop.rows)))
+        ranks.from_leader((settings.table(), saved and saved.checkpoint and saved.checkpoint["agent"]))
+        del saved  # its tensors keep the old file mapped
         home.write_config(settings.table())
+        consent.remember(settings.table())
+        progress = Progress("\n".join([_title(loop, home.path), *notes]), run.quiet, settings.env_options.info)
         with signals.catching(loop.interrupt) as caught:
             try:
-                with Progress("\n".join(filter(None, lines)), run.quiet) as progress:
-                    loop.run(progress, callback)
+                with progress:
+                    loop.run(home.path, Reports(home.path, metrics, events, progress, callback))
             except RunError:
                 with contextlib.suppress(RunError):
                     home.write_summary(loop.summary())
                 raise
-            if metrics := folder.read_metrics(home.path):  # a signal may have come before the first report
-                from fastrl.runs import curve  # the first step does not wait for matplotlib
-
-                curve.draw(home.path / folder.CURVE, metrics, settings.table(), name)
+            _draw_curve(home.path, settings)
             summary = loop.summary()
             home.write_summary(summary)
     ranks.from_leader((home.path, summary))
-    return home.path, summary, caught
+    if not summary["updates"] and summary["stopped_by"] in ("steps", "seconds"):
+        warnings.warn(
+            f"Nothing was learned: the budget ended after {summary['env_steps']:,} steps, before the first update. "
+            f"Give more --{summary['stopped_by']}.",
+            stacklevel=4,
+        )
+    return Ending(home.path, summary, caught)
 
 
-def _checkpoint(path: Path) -> dict[str, Any] | None:
-    if (path / folder.CHECKPOINT).exists():
-        return archive.load(path / folder.CHECKPOINT, "checkpoint")
-    if (path / folder.SUMMARY).exists():
-        raise UsageError(f"{path} has no {folder.CHECKPOINT}, so it cannot be resumed.")
-    return None
+def _restore(loop: Loop, saved: resuming.SavedRun | None) -> list[str]:
+    """Loads what the run starts from, if anything. Returns what the user should be told."""
+    settings, agent, notes = loop.settings, loop.agent, [loop.settings.source.note]
+    if saved and saved.checkpoint:
+        with policy_file.fitting(f"The checkpoint in {settings.run.out} does not fit this network and env."):
+            loop.restore(saved.checkpoint, saved.same_env)
+        notes.append(f"Resuming at step {agent.env.steps:,}.")
+        if settings.run.backend != "native":
+            notes.append(f"{settings.run.backend} cannot save its envs, so their episodes restart.")
+    elif saved:
+        notes.append("The run ended before its first checkpoint, so it starts again.")
+    if settings.run.init and not (saved and saved.checkpoint):
+        warm_start.start(agent, settings)
+        notes.append(f"Starting from the policy of {settings.run.init}.")
+    if saved and saved.best:
+        loop.restore_best(saved.best, judge_again=not saved.same_env or resuming.may_have_been_edited(settings))
+    if not loop.evaluator.env:
+        notes.append("Evaluation uses the training env, whose episodes restart each time.")
+    return [note for note in notes if note]
+
+
+def _title(loop: Loop, path: Path) -> str:
+    setup = [loop.config.backend, loop.context.backend.device.type, loop.agent.precision]
+    if loop.context.ranks.size > 1:
+        setup.append(f"{loop.context.ranks.size} ranks")
+    return f"{loop.settings.agent} on {loop.context.spec.name} ({', '.join(setup)}) -> {path}"
+
+
+def _draw_curve(path: Path, settings: Settings) -> None:
+    if metrics := read_metrics(path):  # a signal may have come before the first report
+        from fastrl.runs import curve  # the first step does not wait for matplotlib
+
+        curve.draw(path / folder.CURVE, metrics, settings.table(), settings.source.spec.name)
 
 
 def follow(settings: Settings, ranks: Ranks) -> Ending:
-    """Iterates for as long as the leader does, and touches no file."""
+    """Iterates for as long as the leader does, and writes no file."""
     with build(settings, ranks=ranks) as (context, agent):
         context.budget.steps = settings.run.steps or math.inf
         (leaders, state), own = ranks.from_leader(None), settings.table()
-        for name in sorted((leaders.keys() | own.keys()).difference(_EACH_RANKS_OWN)):
+        local = options.marked("local", *SHARED, settings.family.options)
+        for name in sorted((leaders.keys() | own.keys()).difference(local)):
             if leaders.get(name) != own.get(name):
                 raise UsageError(f"Rank {ranks.rank} has {name} = {own.get(name)!r}, but rank 0 {leaders.get(name)!r}.")
         if state:
             agent.load_state_dict(state)
+        elif settings.run.init:
+            warm_start.start(agent, settings)
         with signals.catching() as caught:
             while not ranks.total(len(caught)):
                 agent.iterate()
             path, summary = ranks.from_leader(None)
-    return path, summary, caught
+    return Ending(path, summary, caught)

@@ -1,41 +1,44 @@
 """`train` and `resume`: the two ways to start a run. Their arguments are checked before torch is loaded."""
 
+import contextlib
 import dataclasses
 import os
 import signal
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack, overload
 
-from fastrl.agents.registry import family
+from fastrl.agents.registry import Family, family, saved_agent
+from fastrl.config import code, earlier
 from fastrl.config import options as known
-from fastrl.errors import UsageError
-from fastrl.runs.config import BUDGETS, RunOptions, Settings, read_file, resolve
+from fastrl.config.keywords import Keywords
+from fastrl.config.run import BUDGETS, RunOptions
+from fastrl.config.values import from_table, read_file, user_path
+from fastrl.errors import UsageError, suggest
+from fastrl.runs import consent
+from fastrl.runs.config import SHARED, Settings, resolve
+from fastrl.runs.folder import CONFIG
 
 if TYPE_CHECKING:
+    from fastrl.agents.api import Agent
     from fastrl.backend.distributed import Ranks
-    from fastrl.runs.loop import Callback
 
-# What a resumed run may change. The rest shaped the state in its checkpoint.
-RESUME_OPTIONS = (
-    *BUDGETS,
-    "eval_every",
-    "eval_step_limit",
-    "device",
-    "precision",
-    "cuda_graphs",
-    "compile",
-    "threads",
-    "rank_timeout",
-    "tensorboard",
-    "quiet",
-)
+_Callback = Callable[[dict[str, float]], Any] | None
+_Path = str | os.PathLike[str]
 
 
 @dataclasses.dataclass(frozen=True)
 class Run:
+    """A run that has ended.
+
+    Attributes:
+        path: Its folder.
+        summary: The contents of its summary.json.
+    """
+
     path: Path
-    summary: dict[str, Any]  # the contents of summary.json
+    summary: dict[str, Any]
 
 
 class Interrupted(KeyboardInterrupt):
@@ -46,66 +49,109 @@ class Interrupted(KeyboardInterrupt):
         self.run = run
 
 
+@overload
 def train(
-    agent: str,
-    env: Any = None,
-    *,
-    config: str | os.PathLike[str] | None = None,
-    callback: "Callback | None" = None,
-    **options: Any,
+    agent: str, env: Any = None, *, config: _Path | None = None, callback: _Callback = None, **options: Unpack[Keywords]
+) -> Run: ...
+@overload
+def train(
+    agent: "type[Agent]", env: Any = None, *, config: _Path | None = None, callback: _Callback = None, **options: Any
+) -> Run: ...
+def train(
+    agent: Any, env: Any = None, *, config: _Path | None = None, callback: _Callback = None, **options: Any
 ) -> Run:
-    """Trains an agent and writes its run folder. The keywords are the flags of `fastrl train`.
+    """Trains an agent and writes its run folder. Ctrl-C saves the run, then raises as usual.
 
-    `env` may also be a function that returns a Gymnasium env, and `net` one that returns a `torch.nn.Module`.
-    `callback` gets each report as a dict, and stops the run by returning True. Ctrl-C saves, then raises as usual.
+    Args:
+        agent: A built-in agent's name, such as "dqn"; a subclass of `Agent`; or "module:Class".
+        env: An id, "module:Name", a `CompiledEnv` or `VectorEnv` class, or a function that returns a Gymnasium env.
+        config: A TOML file of options. Keywords win over it.
+        callback: Gets each report as a dict, and stops the run by returning True.
+        options: The flags of `fastrl train AGENT`. Some, such as `net`, also take a function.
+
+    Returns:
+        The run's folder and its summary.
+
+    Example:
+        run = fastrl.train("dqn", "CartPole-v1", target_return=475)
     """
-    started, settings = time.perf_counter(), resolve(agent, options | {"env": env}, config)
-    from fastrl.backend.distributed import joined
+    started = time.perf_counter()
+    _check_callback(callback)
+    with contextlib.closing(resolve(agent, options | {"env": env}, config)) as settings:
+        from fastrl.backend.distributed import joined
 
-    with joined(settings.run.rank_timeout) as ranks:
-        return _execute(settings, ranks, started, callback, resuming=False)
+        with joined(settings.run.rank_timeout) as ranks:
+            return _execute(settings, ranks, started, callback, resume=False)
 
 
-def resume(path: str | os.PathLike[str], *, callback: "Callback | None" = None, **options: Any) -> Run:
-    """Goes on from a run's checkpoint. `steps` and `seconds` are totals, and any new budget replaces all the old ones.
+def resume(
+    path: _Path, *, agent: "str | type[Agent] | None" = None, callback: _Callback = None, **options: Any
+) -> Run:
+    """Goes on with a run from its checkpoint.
 
-    A run whose `env` or `net` was a function needs that function again.
+    Args:
+        path: The run's folder.
+        agent: The run's agent, if it is the user's own and has not been imported.
+        callback: As for `train`.
+        options: Those that may change, such as `lr` and `threads`, and any that were functions, which are not saved.
+            `steps` and `seconds` are totals, and any new budget replaces all the old ones.
+
+    Returns:
+        The run's folder and its summary.
     """
-    started, file = time.perf_counter(), Path(path, "config.toml")
-    for name, value in options.items():
-        if name not in (*RESUME_OPTIONS, "env_kwargs") and not callable(value):
-            raise UsageError(f"resume can change {', '.join(RESUME_OPTIONS)}, but not {name}.")
-    timeout = known.check({"rank_timeout": options.get("rank_timeout") or RunOptions.rank_timeout}, RunOptions)
+    started, path = time.perf_counter(), user_path(path)
+    _check_callback(callback)
+    file, changes = path / CONFIG, {name: value for name, value in options.items() if value is not None}
+    timeout = known.check({"rank_timeout": changes.get("rank_timeout", RunOptions.rank_timeout)}, RunOptions)
     from fastrl.backend.distributed import joined
 
     with joined(timeout["rank_timeout"]) as ranks:
-        stored = ranks.from_leader(read_file(file) if not ranks.rank and file.is_file() else None)
-        if stored is None:
+        table = ranks.from_leader(read_file(file) if not ranks.rank and file.is_file() else None)
+        if table is None:
             raise UsageError(f"{path} holds no run.")
+        stored, first_version = from_table(table), earlier.from_first_version(table)
+        agent = saved_agent(name := str(stored.pop("agent", None)), agent, path)
+        chosen = family(agent)
+        _check_changes(changes, chosen)
+        consent.require_all(stored, changes, chosen, first_version, path)
+        if changes.keys() & set(BUDGETS):
+            stored = {name: value for name, value in stored.items() if name not in BUDGETS}
         # An option that is newer than the run takes its field's default, which is the old behaviour, not a tuned one.
-        agent, stored = str(stored.get("agent")), {key.replace("-", "_"): value for key, value in stored.items()}
-        settings = resolve(agent, options | {"out": path}, file, known.values(family(agent).options()) | stored)
-        if any(options.get(name) is not None for name in BUDGETS):
-            dropped: dict[str, Any] = {name: None for name in BUDGETS if options.get(name) is None}
-            settings = dataclasses.replace(settings, run=dataclasses.replace(settings.run, **dropped))
-        return _execute(settings, ranks, started, callback, resuming=True)
+        stored = earlier.completed(stored, *SHARED, chosen.options)
+        with contextlib.closing(resolve(agent, changes | {"out": path}, file, stored)) as settings:
+            return _execute(dataclasses.replace(settings, agent=name), ranks, started, callback, resume=True)
 
 
-def _execute(settings: Settings, ranks: "Ranks", started: float, callback: "Callback | None", resuming: bool) -> Run:
+def _check_changes(changes: dict[str, Any], chosen: Family) -> None:
+    resumable = known.marked("resumable", *SHARED, chosen.options)
+    for name, value in changes.items():
+        if name not in resumable and not callable(value) and not code.is_reference(value):
+            hint = suggest(name, resumable, count=1)
+            if name in known.fields(*SHARED, chosen.options):
+                hint = " A new run can start from this one's policy, with --init."
+            raise UsageError(f"resume can change {', '.join(resumable)}, but not {name}.{hint}")
+
+
+def _check_callback(callback: Any) -> None:
+    if callback is not None and not callable(callback):
+        raise UsageError(f"callback must be a function that takes a report, not {type(callback).__name__}.")
+
+
+def _execute(settings: Settings, ranks: "Ranks", started: float, callback: _Callback, resume: bool) -> Run:
     from fastrl.runs import roles
     from fastrl.runs.clock import Clock
 
-    if ranks.size > 1 and not family(settings.agent).load().supports_ranks:
+    if ranks.size > 1 and not settings.family.load().supports_ranks:
         raise UsageError(
-            f"{settings.agent} runs in one process; torchrun can split trpo and es. "
+            f"{settings.agent} runs in one process; torchrun can split trpo, ppo and es. "
             "To use more cores or machines, run several seeds with `fastrl sweep`."
         )
     if ranks.rank:
-        path, summary, caught = roles.follow(settings, ranks)
+        ending = roles.follow(settings, ranks)
     else:
-        path, summary, caught = roles.lead(settings, ranks, Clock(started), callback, resuming)
-    if signal.SIGTERM in caught and signal.getsignal(signal.SIGTERM) is not signal.default_int_handler:
+        ending = roles.lead(settings, ranks, Clock(started), callback, resume)
+    if signal.SIGTERM in ending.signals and signal.getsignal(signal.SIGTERM) is not signal.default_int_handler:
         signal.raise_signal(signal.SIGTERM)
-    if caught or summary["stopped_by"] == "signal":
-        raise Interrupted(Run(path, summary))
-    return Run(path, summary)
+    if ending.signals or ending.summary["stopped_by"] == "signal":
+        raise Interrupted(Run(ending.path, ending.summary))
+    return Run(ending.path, ending.summary)

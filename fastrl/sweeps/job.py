@@ -8,10 +8,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from fastrl.config import code, options
+from fastrl.config.run import ENVS
+from fastrl.config.values import from_table, read_file
 from fastrl.errors import RunError, UsageError
 from fastrl.runs import start
-from fastrl.runs.config import reaches, read_file
+from fastrl.runs.config import SHARED, reaches
 from fastrl.runs.folder import CONFIG, SUMMARY
+
+# What a sweep may change in the runs that its folder holds. Any other difference makes it another experiment.
+CHANGEABLE = frozenset(options.marked("resumable", *SHARED)).difference(ENVS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,14 +33,14 @@ class Job:
         """Refuses a folder that holds some other run."""
         stored = read_file(folder / CONFIG) if (folder / CONFIG).exists() else {}
         for key, value in stored.items():
-            if key not in start.RESUME_OPTIONS and self.table.get(key) != value:
+            if key not in CHANGEABLE and self.table.get(key) != value:
                 raise UsageError(
                     f"{folder} has {key} = {value!r}, but this sweep asks for {self.table.get(key)!r}. "
                     "Choose another --out."
                 )
 
     def finished_summary(self, folder: Path) -> dict[str, Any] | None:
-        """The run's summary, if it has used up one of this job's budgets."""
+        """Returns the run's summary, if it has used up one of this job's budgets."""
         try:
             summary = json.loads((folder / SUMMARY).read_text(encoding="utf-8-sig"))
         except (OSError, ValueError):
@@ -50,14 +56,14 @@ class Job:
         """Starts or resumes the run. Returns what went wrong, if anything did."""
         from fastrl.runs.loop import AlreadyFinished
 
-        options: dict[str, Any] = self.table | {"threads": threads, "quiet": True}
+        settings: dict[str, Any] = from_table(self.table) | {"threads": threads, "quiet": True}
         try:
             with contextlib.suppress(start.Interrupted, AlreadyFinished):
                 if (folder / CONFIG).exists():
-                    changeable = {key: value for key, value in options.items() if key in start.RESUME_OPTIONS}
-                    start.resume(folder, callback=lambda _: should_stop(), **changeable)
+                    changes = {key: x for key, x in settings.items() if key in CHANGEABLE or code.is_reference(x)}
+                    start.resume(folder, callback=lambda _: should_stop(), **changes)
                 else:
-                    start.train(out=folder, callback=lambda _: should_stop(), **options)
+                    start.train(out=folder, callback=lambda _: should_stop(), **settings)
         except (UsageError, RunError) as error:
             return str(error)
         except Exception as error:

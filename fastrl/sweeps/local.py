@@ -1,9 +1,10 @@
-"""Runs jobs in processes on this machine. A process takes one job after another, so it imports torch only once."""
+"""Runs jobs in processes on this machine. A process takes one job after another."""
 
 import collections
 import contextlib
 import multiprocessing
 import signal
+import sys
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
@@ -11,6 +12,18 @@ from typing import Any
 
 from fastrl.runs.signals import STOPS
 from fastrl.sweeps.job import Job
+
+# A fork server imports torch once for all the workers. Elsewhere than on Linux, forking is not safe.
+_START_METHOD = "forkserver" if sys.platform == "linux" else "spawn"
+
+
+def preload() -> None:
+    """Starts the imports that the workers need, so that they run beside those of the sweep's own process."""
+    if _START_METHOD == "forkserver":
+        from multiprocessing import forkserver
+
+        forkserver.set_forkserver_preload(["fastrl.sweeps.preload"])
+        forkserver.ensure_running()
 
 
 def run(
@@ -46,7 +59,7 @@ def run(
 
 class _Worker:
     def __init__(self) -> None:
-        context = multiprocessing.get_context("spawn")
+        context: Any = multiprocessing.get_context(_START_METHOD)
         self.pipe, theirs = context.Pipe()
         self.process = context.Process(target=_serve, args=(theirs,))
         self.process.start()
@@ -60,6 +73,11 @@ class _Worker:
 
 def _serve(pipe: Connection) -> None:
     """Signals are only noted, so the terminal's Ctrl-C and then the sweep's SIGTERM cannot cut a save short."""
+    import numpy as np
+    import torch
+
+    np.random.seed()  # or all the workers would draw the numbers of the process that they were forked from
+    torch.default_generator.seed()
     signals: list[int] = []
     for number in STOPS:
         signal.signal(number, lambda caught, _: signals.append(caught))

@@ -1,25 +1,28 @@
 """What a sweep asks for, and the runs that it comes to."""
 
+import contextlib
 import dataclasses
 import itertools
-import tomllib
+import math
+import re
 import urllib.parse
 from pathlib import Path
 from typing import Any
 
 from fastrl.agents.registry import family
-from fastrl.config import options
 from fastrl.config.options import option
+from fastrl.config.run import UNSAVED
+from fastrl.config.values import parse
 from fastrl.errors import UsageError
-from fastrl.runs.config import RunOptions, Settings, resolve
+from fastrl.runs.config import check_given, resolve
 from fastrl.sweeps.job import Job
 
-_NOT_IN_A_GRID = ("out", "quiet", "threads", "rank_timeout")
+MOST_RUNS = 10_000
 
 
 @dataclasses.dataclass(frozen=True)
 class SweepConfig:
-    seeds: tuple[int, ...] = option((0, 1, 2), "A run for each (0 1 2).", low=0, high=2**63 - 1)
+    seeds: tuple[int, ...] = option((0, 1, 2), "A run for each.", low=0, high=2**63 - 1)
     grid: dict[str, Any] = option(
         {}, "Options to vary, such as lr=1e-3,3e-3 replay=uniform,rank env-kwargs.size=10,20."
     )
@@ -34,14 +37,18 @@ class SweepConfig:
         if not self.seeds or len(set(self.seeds)) < len(self.seeds):
             raise UsageError(f"seeds must be one or more different numbers, not {list(self.seeds)}.")
         for name, values in self.grid.items():
-            if name in _NOT_IN_A_GRID:
+            if name in UNSAVED or name == "threads":
                 raise UsageError(f"A grid cannot vary {name}.")
             if not isinstance(values, list) or not values:
                 raise UsageError(f"The grid needs a list of values for {name}, not {values!r}.")
+        if (runs := len(self.seeds) * math.prod(map(len, self.grid.values()))) > MOST_RUNS:
+            raise UsageError(
+                f"This sweep has {runs:,} runs, and the most is {MOST_RUNS:,}. Vary fewer options, or give fewer values."
+            )
 
 
 def widened(config: SweepConfig, earlier: SweepConfig) -> SweepConfig:
-    """With the seeds and grid values that its folder already has, so that no run is forgotten."""
+    """Returns the sweep with the seeds and grid values that its folder already has, so that no run is lost."""
     if list(config.grid) != list(earlier.grid):
         raise UsageError(f"This folder's sweep varies {', '.join(earlier.grid) or 'only seeds'}. Choose another --out.")
     grid = {
@@ -51,16 +58,15 @@ def widened(config: SweepConfig, earlier: SweepConfig) -> SweepConfig:
 
 
 def read_grid(words: list[str]) -> dict[str, list[Any]]:
-    """`KEY=A,B` words. The values are the inside of a TOML array, or else plain text."""
+    """Returns the grid of `KEY=A,B` words. Each value is TOML, Python or plain text."""
     grid: dict[str, list[Any]] = {}
     for word in words:
         key, _, text = word.partition("=")
         name, dot, argument = key.partition(".")
         key = name.replace("-", "_") + dot + argument
-        try:
-            values = tomllib.loads(f"values = [{text.replace('True', 'true').replace('False', 'false')}]")["values"]
-        except tomllib.TOMLDecodeError:
-            values = [part.strip() for part in text.split(",") if part.strip()]
+        if not isinstance(values := parse(f"[{text}]"), list):
+            parts = re.findall(r"(?:[\[(].*?[\])]|[^,])+", text)  # a comma in brackets does not split
+            values = [parse(part.strip()) for part in parts if part.strip()]
         if not values:
             raise UsageError(f"grid takes KEY=A,B words with no spaces in them, not {word!r}.")
         if key in grid or any(value in values[:index] for index, value in enumerate(values)):
@@ -70,30 +76,25 @@ def read_grid(words: list[str]) -> dict[str, list[Any]]:
 
 
 def jobs(agent: str, config: SweepConfig, shared: dict[str, Any]) -> list[Job]:
-    """Every combination with every seed. All are checked now, so that a mistake does not wait for its turn."""
+    """Returns a job for each combination and seed. All are checked now, so a mistake does not wait for its turn."""
+    from fastrl.runs.build import check_buildable
+
     if "seed" in (*shared, *config.grid):
         raise UsageError("A sweep takes its seeds from --seeds.")
     found = []
     for values in itertools.product(*config.grid.values()):
         point = dict(zip(config.grid, values, strict=True))
         given = shared | _as_options(agent, point, shared.get("env_kwargs", {}))
-        table = _checked(resolve(agent, given), here=not config.ray).table()
+        with contextlib.closing(resolve(agent, given)) as settings:
+            check_buildable(settings, on_this_machine=not config.ray)
+            table = settings.table()
         group = ",".join(f"{key.removeprefix('env_kwargs.')}={_word(value)}" for key, value in point.items())
         found += [Job(Path(group, f"seed-{seed}"), table | {"seed": seed}) for seed in config.seeds]
+    if longest := [job.name for job in found if len(job.name.parts[0].encode()) > 255]:
+        raise UsageError(f"The folder {longest[0]} would have too long a name. Vary fewer options in one sweep.")
     if len({job.name for job in found}) < len(found):
         raise UsageError("Two of the grid's values are written alike.")
     return found
-
-
-def _checked(settings: Settings, here: bool) -> Settings:
-    """Raises what a run would on choosing its device and building its network."""
-    from fastrl.backend import CPU
-    from fastrl.runs.build import device_for
-
-    if here:
-        device_for(settings.run)
-    family(settings.agent).load().Actor(settings.config, settings.source.spec, CPU)
-    return settings
 
 
 def _as_options(agent: str, point: dict[str, Any], env_kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -101,7 +102,8 @@ def _as_options(agent: str, point: dict[str, Any], env_kwargs: dict[str, Any]) -
     given = {key: value for key, value in point.items() if key not in for_env}
     if for_env:
         given["env_kwargs"] = env_kwargs | {argument: point[key] for key, argument in for_env.items()}
-    return options.check(given, RunOptions, family(agent).options)
+    checked, references = check_given(given, family(agent))
+    return checked | references
 
 
 def _word(value: Any) -> str:

@@ -9,16 +9,18 @@ from typing import Any
 
 import tomli_w
 
-from fastrl.agents.registry import family
+from fastrl.agents.registry import family, saved_agent
 from fastrl.backend import distributed, machine
 from fastrl.config import options
+from fastrl.config.run import BUDGETS
+from fastrl.config.values import from_table, read_file, to_table, user_path
 from fastrl.errors import UsageError
-from fastrl.runs import folder, signals
-from fastrl.runs.config import BUDGETS, RunOptions, plain, read_file
+from fastrl.runs import archive, consent, folder, signals
+from fastrl.runs.config import check_given
 from fastrl.runs.folder import CONFIG, SWEEP
-from fastrl.runs.start import RESUME_OPTIONS
+from fastrl.runs.summary import describe_scores
 from fastrl.sweeps import cluster, local, plan
-from fastrl.sweeps.job import Job
+from fastrl.sweeps.job import CHANGEABLE, Job
 
 RESULTS = "results.json"
 
@@ -33,16 +35,20 @@ def sweep(agent: str, given: dict[str, Any], say: Callable[[str], None]) -> Swee
     """`given` holds the sweep's options and those of its runs. In a folder that has runs, it does what is left."""
     if distributed.launched() > 1:
         raise UsageError("A sweep starts its own processes, so run it without torchrun.")
-    given = options.check(given, plan.SweepConfig, RunOptions, family(agent).options)
-    config, out, budget = options.build(plan.SweepConfig, given), given.pop("out", None), given.get("threads")
+    checked, references = check_given(given, family(agent), plan.SweepConfig)
+    given = checked | references
+    config, budget = options.build(plan.SweepConfig, given), given.get("threads")
+    out = user_path(named) if (named := given.pop("out", None)) else None
+    if given.get("init"):  # so that `resume` finds it from any folder
+        given["init"] = str(user_path(given["init"]).absolute())
     shared = {key: value for key, value in given.items() if key not in (*options.fields(config), "threads")}
     if out and Path(out, CONFIG).exists():
         raise UsageError(f"{out} already holds a run. Choose another --out.")
     earlier = read_file(Path(out, SWEEP)) if out and Path(out, SWEEP).exists() else {}
     if earlier:
-        own = options.check({key: earlier.get(key) for key in options.fields(config)}, plan.SweepConfig)
+        own = options.check({key: from_table(earlier).get(key) for key in options.fields(config)}, plan.SweepConfig)
         config = plan.widened(config, options.build(plan.SweepConfig, own))
-    request = plain({"agent": agent} | given | options.values(config) | {"quiet": None})
+    request = to_table({"agent": agent, "format": archive.FORMAT} | given | options.values(config) | {"quiet": None})
     jobs = plan.jobs(agent, config, shared)
     if out and _experiment(request) != _experiment(earlier):  # else they are its runs, even if defaults have moved
         for job in jobs:
@@ -56,6 +62,8 @@ def sweep(agent: str, given: dict[str, Any], say: Callable[[str], None]) -> Swee
         path = Path(out) if out else folder.fresh_path(f"sweep-{agent}", jobs[0].table["env"])
         home = stack.enter_context(folder.RunFolder(path))
         home.write(SWEEP, tomli_w.dumps(request))
+        for job in jobs[:: len(config.seeds)]:
+            consent.remember(job.table)
         where = f"on Ray ({config.ray})" if config.ray else f"{at_once} at once"
         say(f"{len(left)} of {len(jobs)} runs to do, {where}, with {threads} thread(s) each -> {path}")
         errors: dict[Path, str | None] = {}
@@ -71,20 +79,29 @@ def sweep(agent: str, given: dict[str, Any], say: Callable[[str], None]) -> Swee
 
 
 def resume(path: Path, changes: dict[str, Any], say: Callable[[str], None]) -> Sweep:
-    """As with one run, any new budget replaces all the old ones."""
-    stored = read_file(path / SWEEP)
+    """Does what is left of the sweep in `path`, with `changes`. Any new budget replaces all the old ones."""
+    stored, changes = from_table(read_file(path / SWEEP)), dict(changes)
+    name, first_version = str(stored.pop("agent", None)), stored.pop("format", 1) == 1
+    chosen = family(saved_agent(name, changes.get("agent"), path))
+    grid = [{key: value} for key, values in stored.get("grid", {}).items() for value in values]
+    try:
+        consent.require_all(stored, changes, chosen, first_version, path)
+        for point in grid:
+            consent.require_all(point, {}, chosen, first_version, path)
+    except UsageError as error:
+        raise UsageError(f"{error} For a value in the grid, repeat the sweep's command with the same --out.") from None
     if changes.keys() & set(BUDGETS):
         stored = {key: value for key, value in stored.items() if key not in BUDGETS}
-    return sweep(str(stored.pop("agent", None)), stored | changes | {"out": path}, say)
+    return sweep(changes.pop("agent", name), stored | changes | {"out": path}, say)
 
 
 def _experiment(request: dict[str, Any]) -> dict[str, Any]:
-    free = (*RESUME_OPTIONS, *options.fields(plan.SweepConfig))
+    free = (*CHANGEABLE, "format", *options.fields(plan.SweepConfig))
     return {key: value for key, value in request.items() if key not in free}
 
 
 def _share(config: plan.SweepConfig, budget: int | None, runs: int) -> tuple[int, int]:
-    """How many runs go at once, and the threads of each."""
+    """Returns how many runs go at once, and the threads of each."""
     if config.ray:
         return config.jobs or runs, budget or 1
     budget = budget or machine.usable_cpus()
@@ -103,6 +120,5 @@ def _result(job: Job, home: Path, error: str | None) -> dict[str, Any]:
 def _describe(result: dict[str, Any]) -> str:
     if result["status"] != "finished":
         return ". ".join(filter(None, [result["status"], result["error"]]))
-    return "eval return {eval_return:,.2f} after {env_steps:,} steps and {train_seconds:,.1f} s".format(
-        **result["summary"]
-    )
+    summary = result["summary"]
+    return f"{describe_scores(summary)} after {summary['env_steps']:,} steps and {summary['train_seconds']:,.1f} s"

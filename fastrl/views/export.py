@@ -6,25 +6,27 @@ import logging
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fastrl.agents.api import Actor
+from fastrl.agents.api import Actor, Agent
 from fastrl.backend import TORCH_CPU
+from fastrl.config.values import to_table
+from fastrl.envs import observations as layouts
 from fastrl.envs.spec import Spec
 from fastrl.errors import UsageError, require
+from fastrl.nets.encoders import Parts
 from fastrl.runs import policy as saved
-from fastrl.runs.files import check_output, replacing
+from fastrl.runs.files import output_path, replacing
 
 _OPSET = 18
 _EXAMPLE_ROWS = 3  # the tracer would take 1 for a constant
 
 
 def _leaves(layout: dict[str, Any], name: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The inputs: one for a Box or a Discrete, and one for each part of a Tuple or a Dict."""
+    """Yields the name and the layout of each input. A Tuple or a Dict has one for each of its parts."""
     if layout["type"] == "parts":
         for key, part in layout["parts"]:
             yield from _leaves(part, f"{name}.{key}")
@@ -32,10 +34,11 @@ def _leaves(layout: dict[str, Any], name: str) -> Iterator[tuple[str, dict[str, 
         yield name, layout
 
 
-def _example(layout: dict[str, Any]) -> Tensor:
-    if layout["type"] == "discrete":
-        return torch.full((_EXAMPLE_ROWS,), layout["start"])
-    return torch.zeros(_EXAMPLE_ROWS, *layout["shape"], dtype=torch.uint8 if layout["pixels"] else torch.float32)
+def _example(layout: layouts.Layout) -> Tensor:
+    shape = (_EXAMPLE_ROWS, *layout.get("shape", ()))
+    if layout["type"] == "box":
+        return torch.zeros(shape, dtype=torch.uint8 if layout["pixels"] else torch.float32)
+    return torch.tensor(layouts.categories(layout)[1]).repeat(_EXAMPLE_ROWS).view(shape)
 
 
 class _Graph(nn.Module):
@@ -45,29 +48,51 @@ class _Graph(nn.Module):
         super().__init__()
         self.actor, self.spec, self.leaves = actor, spec, dict(_leaves(spec.observations, "observations"))
         self.low, self.high = (torch.tensor(spec.actions.get(side, [])) for side in ("low", "high"))
+        self.starts = torch.tensor(spec.actions.get("starts", []))
+        self.examples = {name: _example(layout) for name, layout in self.leaves.items()}
+        if spec.masked:
+            self.examples["action_mask"] = torch.ones(_EXAMPLE_ROWS, spec.action_size, dtype=torch.bool)
+        if (state := actor.blank_state(_EXAMPLE_ROWS)) is not None:
+            self.examples["state"] = state
 
     def forward(self, inputs: list[Tensor]) -> tuple[Tensor, ...]:
-        state = inputs[-1] if len(inputs) > len(self.leaves) else None
-        actions, state = self.actor.decide(self._encode(inputs), state)
+        named = dict(zip(self.examples, inputs, strict=True))
+        masks = [named["action_mask"]] if self.spec.masked else []
+        actions, state = self.actor.decide(self._encode(named), named.get("state"), *masks)
         return self._decode(actions), *([] if state is None else [state])
 
-    def _encode(self, inputs: list[Tensor]) -> Tensor:
-        layout, raw = self.spec.observations, inputs[0]
-        if layout["type"] != "box":
-            return torch.cat([_flat(leaf, part) for leaf, part in zip(self.leaves.values(), inputs, strict=False)], 1)
-        raw = raw if layout["divisor"] == 1 else raw / layout["divisor"]
-        return raw.permute(0, 3, 1, 2) if layout["channels_last"] else raw.reshape(raw.shape[0], *self.spec.shape)
+    def _encode(self, inputs: dict[str, Tensor]) -> Any:
+        if self.spec.observations["type"] == "box":
+            return _box(self.spec.observations, inputs["observations"])
+        vectors, images = [], []
+        for name, leaf in self.leaves.items():
+            if self.spec.image_shapes and layouts.is_image(leaf):
+                images.append(_box(leaf, inputs[name]))
+            else:
+                vectors.append(_flat(leaf, inputs[name]))
+        vector = torch.cat(vectors, 1) if vectors else torch.zeros(images[0].shape[0], 0)
+        return Parts(vector, images) if images else vector
 
     def _decode(self, actions: Tensor) -> Tensor:
         if self.spec.discrete:
             return actions + self.spec.actions["start"]
-        return actions.maximum(self.low).minimum(self.high).reshape(actions.shape[0], *self.spec.actions["shape"])
+        actions = actions + self.starts if self.spec.multi_discrete else actions.maximum(self.low).minimum(self.high)
+        return actions.reshape(actions.shape[0], *self.spec.actions["shape"])
 
 
-def _flat(layout: dict[str, Any], raw: Tensor) -> Tensor:
-    if layout["type"] == "discrete":
-        return (raw[:, None] == torch.arange(layout["count"]) + layout["start"]).float()
-    return raw.reshape(raw.shape[0], -1) / (255 if layout["pixels"] else 1)
+def _box(layout: layouts.Layout, raw: Tensor) -> Tensor:
+    raw = raw if layout["divisor"] == 1 else raw / layout["divisor"]
+    return raw.permute(0, 3, 1, 2) if layout["channels_last"] else raw.reshape(raw.shape[0], *layouts.box_shape(layout))
+
+
+def _flat(layout: layouts.Layout, raw: Tensor) -> Tensor:
+    flat = raw.reshape(raw.shape[0], -1)
+    if layout["type"] == "box":
+        return flat / (255 if layout["pixels"] else 1)
+    counts, starts = layouts.categories(layout)
+    element = torch.tensor([index for index, count in enumerate(counts) for _ in range(count)])
+    value = torch.tensor([start + step for start, count in zip(starts, counts, strict=True) for step in range(count)])
+    return (flat[:, element] == value).float()
 
 
 @contextlib.contextmanager
@@ -87,23 +112,29 @@ def export(
     out: str | os.PathLike[str],
     *,
     best: bool = False,
-    net: Callable[..., Any] | None = None,
+    net: Callable[..., Any] | str | None = None,
+    agent: str | type[Agent] | None = None,
+    **functions: Callable[..., Any] | str,
 ) -> None:
-    """Writes the policy of a run folder as one ONNX file that takes any batch size. The keywords are `load`'s."""
-    check_output(Path(out), ".onnx")
+    """Writes a saved policy as one ONNX file, which takes any batch size.
+
+    Args:
+        path: A run folder, or a policy file.
+        out: The file to write, whose name ends in .onnx.
+        best, net, agent, functions: As for `load`.
+    """
+    file = output_path(out, ".onnx")
     require("onnxscript", "onnx")
-    policy = saved.load_on(TORCH_CPU, path, best, net)
-    graph, state = _Graph(policy._actor, policy._spec).eval(), policy._actor.blank_state(_EXAMPLE_ROWS)
-    inputs = {name: _example(layout) for name, layout in graph.leaves.items()}
-    inputs |= {} if state is None else {"state": state}
-    batch = torch.export.Dim("batch")
+    policy = saved.load_on(TORCH_CPU, path, best, agent, functions | {"net": net})
+    graph = _Graph(policy.actor, policy.spec).eval()
+    inputs, batch = graph.examples, torch.export.Dim("batch")
     try:
         with _hushed(), torch.no_grad():
             program = torch.onnx.export(
                 graph,
                 (list(inputs.values()),),
                 input_names=list(inputs),
-                output_names=["actions", *["next_state"] * (state is not None)],
+                output_names=["actions", *["next_state"] * ("state" in inputs)],
                 dynamic_shapes=([{0: batch}] * len(inputs),),
                 opset_version=_OPSET,
                 verbose=False,
@@ -117,6 +148,6 @@ def export(
         raise UsageError("This network fixes the batch size when traced. In it, write x.shape[0] in place of len(x).")
     for node in program.model.graph:
         node.metadata_props.clear()  # stack traces, with this machine's paths
-    program.model.metadata_props["fastrl"] = json.dumps(policy._settings, ensure_ascii=False)
-    with replacing(Path(out)) as partial:
+    program.model.metadata_props["fastrl"] = json.dumps(to_table(policy.settings), ensure_ascii=False)
+    with replacing(file) as partial:
         program.save(partial, external_data=False)

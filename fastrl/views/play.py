@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import os
 from collections.abc import Iterator
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,9 +13,10 @@ from PIL import Image, ImageDraw, ImageFont
 
 from fastrl.envs.base import BatchedEnv
 from fastrl.runs import policy as saved
-from fastrl.runs.files import check_output
+from fastrl.runs.evaluate import greedy
+from fastrl.runs.files import output_path
 from fastrl.seeding import derive
-from fastrl.views import screens
+from fastrl.views import video
 
 _LEAST_WIDTH, _CAPTION = 320, 48
 _LEAST_SECONDS = 8  # unless told how many episodes to play
@@ -32,16 +33,19 @@ class Moment:
 
 
 def moments(policy: saved.Policy, env: BatchedEnv) -> Iterator[Moment]:
-    """Of one env, episode after episode, from each first observation to the last."""
+    """Yields the moments of one env, episode after episode, from each first observation to the last."""
     row = torch.zeros(1, dtype=torch.int64)
     for episode in itertools.count(1):
         obs, total = env.reset()[:1], 0.0
         policy.reset()
         yield Moment(env.picture(), episode, 0, 0.0, 0.0, False)
-        for step in itertools.count(1):
-            obs, reward, done = env.step_rows(policy._actor.act(obs), row)
-            total += float(reward)
-            yield Moment(env.picture(), episode, step, float(reward), total, bool(done))
+        for count in itertools.count(1):
+            with torch.no_grad():
+                action = greedy(policy.actor, obs, None if env.action_mask is None else env.action_mask[:1])
+            step = env.step_rows(action, row)
+            obs, reward, done = step.obs, float(step.reward), bool(step.done)
+            total += reward
+            yield Moment(env.picture(), episode, count, reward, total, done)
             if done:
                 break
 
@@ -65,19 +69,23 @@ def caption(moment: Moment) -> Image.Image:
 
 def play(
     path: str | os.PathLike[str],
-    out: Path | None,
+    out: str | os.PathLike[str] | None,
     window: bool = False,
     episodes: int | None = None,
     max_steps: int = 3000,
     fps: float | None = None,
     seed: int = 0,
     best: bool = False,
+    net: Any = None,
+    agent: Any = None,
+    env: Any = None,
+    env_kwargs: dict[str, Any] | None = None,
 ) -> list[Moment]:
     """Writes the episodes to `out`, shows them in a window, or both. Returns the last moment of each."""
-    if out:
-        check_output(out, *screens.WRITERS)
-    policy, source = saved.load_with_env(path, best)
-    rate = fps or (8.0 if source.backend == "native" and source.spec.name in ("Fruit-v0", "DeepSea-v0") else 25.0)
+    file = output_path(out, *video.WRITERS) if out else None
+    policy = saved.load(path, best=best, net=net, agent=agent)
+    source = saved.find_env(policy, env, env_kwargs)
+    rate = fps or source.fps
     last: dict[int, Moment] = {}
 
     def frames(env: BatchedEnv) -> Iterator[Image.Image]:
@@ -89,10 +97,10 @@ def play(
             if steps >= max_steps or (moment.done and enough):
                 return
 
-    with contextlib.closing(source.make(1, derive(seed, "play"), render=True)) as env:
-        shown = screens.in_window(frames(env), rate, source.spec.name) if window else frames(env)
-        if out:
-            screens.write(out, shown, rate)
+    with contextlib.closing(source.make(1, derive(seed, "play"), render=True)) as drawn:
+        shown = video.in_window(frames(drawn), rate, source.spec.name) if window else frames(drawn)
+        if file:
+            video.write(file, shown, rate)
         else:
             for _ in shown:
                 pass

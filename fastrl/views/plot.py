@@ -13,14 +13,18 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
+from fastrl.config import options
+from fastrl.config.run import BUDGETS, RunOptions
+from fastrl.config.values import from_table, read_file, user_path
 from fastrl.errors import UsageError, suggest
-from fastrl.runs.config import BUDGETS, reaches, read_file
-from fastrl.runs.files import check_output, replacing
-from fastrl.runs.folder import CONFIG, METRICS, read_metrics
+from fastrl.runs.config import reaches
+from fastrl.runs.files import output_path, replacing
+from fastrl.runs.folder import CONFIG
+from fastrl.runs.metrics import METRICS, read_metrics
 
 _X = {"steps": ("env_steps", "steps"), "seconds": ("train_seconds", "seconds of training")}
 _Y = {"eval_return": "greedy return", "return_mean": "training return"}
-_SAME_EXPERIMENT = ("seed", *BUDGETS, "threads", "checkpoint_every", "checkpoint_seconds", "tensorboard")
+_LONGEST_ARGUMENT = 40  # in a title; an env may be given a whole data set
 _QUARTILES_FROM = 8  # seeds; with fewer, the band spans them all
 
 
@@ -31,7 +35,7 @@ class Record:
     metrics: dict[str, list[float]]
 
     def curve(self, x: str, y: str) -> np.ndarray:
-        """[2, points]."""
+        """Returns [2, points]: the metrics `x` and `y`, at the reports that have `y`."""
         if y not in self.metrics:
             raise UsageError(f"{self.path} has no metric {y!r}.{suggest(y, self.metrics)}")
         points = np.array([self.metrics[x], self.metrics[y]])
@@ -46,7 +50,7 @@ def find_runs(folders: Sequence[str | Path]) -> list[Record]:
     """The runs in or under each folder that have reported anything."""
     found: dict[Path, Record] = {}
     for folder in folders:
-        paths = [file.parent for file in Path(folder).resolve().rglob(METRICS) if file.with_name(CONFIG).exists()]
+        paths = [file.parent for file in user_path(folder).resolve().rglob(METRICS) if file.with_name(CONFIG).exists()]
         runs = [Record(path, read_file(path / CONFIG), read_metrics(path)) for path in sorted(paths)]
         if not any(run.metrics for run in runs):
             raise UsageError(f"{folder} holds no run that has reported anything.")
@@ -59,7 +63,8 @@ def group(runs: list[Record]) -> list[list[Record]]:
     groups: list[list[Record]] = []
 
     def experiment(run: Record) -> dict[str, Any]:
-        return {key: value for key, value in run.settings.items() if key not in _SAME_EXPERIMENT}
+        free = ("seed", *BUDGETS, *options.marked("local", RunOptions))
+        return {key: value for key, value in run.settings.items() if key not in free}
 
     for run in runs:
         for members in groups:
@@ -113,17 +118,18 @@ def _draw(axes: Axes, groups: list[tuple[str, list[Record]]], x: str, metric: st
     legend = axes.legend(lines, [" "] * len(lines), fontsize="small")  # it would hide a label that began with _
     for text, label in zip(legend.get_texts(), labels, strict=True):
         text.set(text=label, parse_math=False)
-    axes.set(xlabel=_X[x][1], ylabel=_Y.get(metric, metric))
+    axes.set_xlabel(_X[x][1])
+    axes.set_ylabel(_Y.get(metric, metric), parse_math=False)
     if x == "steps":
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.grid(alpha=0.3)
 
 
 def plot(
-    folders: Sequence[str | Path], out: Path, x: str = "steps", metric: str | None = None, labels: Sequence[str] = ()
+    folders: Sequence[str | Path], out: str | Path, x: str = "steps", metric: str | None = None, labels: Sequence[str] = ()
 ) -> Figure:
     """One panel for each env, and one curve for each group of seeds."""
-    check_output(out, ".png", ".svg", ".pdf")
+    file = output_path(out, ".png", ".svg", ".pdf")
     runs = find_runs(folders)
     groups = group(runs)
     if labels and len(labels) != len(groups):
@@ -131,9 +137,12 @@ def plot(
     if metric is None:
         fewest = {name: min(run.curve("env_steps", name).shape[1] for run in runs) for name in _Y}
         metric = "eval_return" if fewest["eval_return"] > 1 or not fewest["return_mean"] else "return_mean"
+    elif metric not in runs[0].metrics and f"eval_info/{metric}" in runs[0].metrics:
+        metric = f"eval_info/{metric}"
     panels = collections.defaultdict(list)
     for label, members in zip(labels or names(groups), groups, strict=True):
-        arguments = [f"{key}={value}" for key, value in members[0].settings.get("env_kwargs", {}).items()]
+        kwargs = from_table(members[0].settings).get("env_kwargs", {})
+        arguments = [f"{key}={value}"[:_LONGEST_ARGUMENT] for key, value in kwargs.items()]
         panels[" ".join([str(members[0].settings.get("env")), *arguments])].append((label, members))
     columns = 2 if len(panels) == 4 else min(3, len(panels))
     rows = math.ceil(len(panels) / columns)
@@ -142,6 +151,6 @@ def plot(
         axes = figure.add_subplot(rows, columns, index)
         axes.set_title(title, parse_math=False)
         _draw(axes, curves, x, metric)
-    with replacing(out) as partial:
+    with replacing(file) as partial:
         figure.savefig(partial, dpi=100)
     return figure

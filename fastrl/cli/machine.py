@@ -1,17 +1,17 @@
 """The commands that look at this machine: which envs it has, and how fast it is."""
 
+import contextlib
 import dataclasses
 import json
 from collections.abc import Sequence
-from pathlib import Path
 
-from fastrl.cli.flags import FileFlag, parse, parse_agent, parse_into
+from fastrl.cli.flags import parse, parse_agent, parse_into
 from fastrl.config import options
 from fastrl.config.options import option
 from fastrl.errors import RunError
 from fastrl.perf.options import BenchConfig, ProfileConfig
-from fastrl.runs.config import RunOptions, resolve
-from fastrl.runs.files import check_output
+from fastrl.runs.config import resolve
+from fastrl.runs.files import output_path
 
 
 @dataclasses.dataclass
@@ -33,33 +33,33 @@ def envs(args: Sequence[str]) -> None:
 def bench(args: Sequence[str]) -> None:
     """Measure the throughput of envs, samplers, noise, updates and whole loops."""
     names, config = parse_into(BenchConfig, "bench", str(bench.__doc__), args, "case...")
-    if config.plot:
-        check_output(Path(config.plot), ".png", ".svg", ".pdf")
+    picture = output_path(config.plot, ".png", ".svg", ".pdf") if config.plot else None
     from rich.console import Console
 
     from fastrl.perf import cases, display
     from fastrl.perf.bench import run
 
     if config.list:
-        for name, case in cases.catalogue(config.env, config.env_kwargs).items():
+        for name, case in cases.catalogue(config.env, config.env_kwargs, config.agent).items():
             print(f"{name:<22}{case.unit:<11}{case.env or '':<16}{'' if case.default else '(on request)'}".strip())
         return
     with Console(stderr=True).status("") as status:
         report = run(names, config, status.update)
     print(json.dumps(report, indent=2)) if config.json else display.print_bench(report)
-    if config.plot:
-        display.plot_bench(report, Path(config.plot))
+    if picture:
+        display.plot_bench(report, picture)
     if slower := [result["case"] for result in report["results"] if result.get("slower")]:
         raise RunError(f"Slower than {config.compare}: {', '.join(dict.fromkeys(slower))}.")
 
 
 def profile(args: Sequence[str]) -> None:
     """Show where a training loop spends its time, beside what this machine can do."""
-    agent, flags = parse_agent("profile", str(profile.__doc__), args, RunOptions, FileFlag, ProfileConfig)
+    agent, flags = parse_agent("profile", str(profile.__doc__), args, ProfileConfig)
     file, trace, as_json = (flags.pop(name, None) for name in ("config", "trace", "json"))
     settings = resolve(agent, flags, file)
     from fastrl.perf import display
     from fastrl.perf.profile import run
 
-    report = run(settings, settings.run.steps if "steps" in flags else None, trace)
+    with contextlib.closing(settings):
+        report = run(settings, settings.run.steps if "steps" in flags else None, trace)
     print(json.dumps(report, indent=2)) if as_json else display.print_profile(report)

@@ -7,17 +7,17 @@ from typing import Any
 from fastrl.errors import require
 
 
-class Board:
+class EventWriter:
     """Does nothing unless it is `wanted`."""
 
     def __init__(self, wanted: bool) -> None:
         self._library = require("torch.utils.tensorboard", "tensorboard") if wanted else None
         self._writer: Any = None
 
-    def open(self, folder: Path, steps: int) -> None:
-        """TensorBoard hides the events after `steps`, which a resumed run is about to report again."""
+    def open(self, folder: Path, first_new_step: int) -> None:
+        """TensorBoard hides the earlier events from `first_new_step` on, which a resumed run reports again."""
         if self._library:
-            self._writer = self._library.SummaryWriter(folder.absolute(), purge_step=steps + 1, flush_secs=5)
+            self._writer = self._library.SummaryWriter(folder.absolute(), purge_step=first_new_step, flush_secs=5)
 
     def add(self, row: dict[str, float]) -> None:
         if self._writer:

@@ -1,0 +1,108 @@
+"""The evaluations of a run: its latest score, and its best policy."""
+
+import contextlib
+import copy
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+from fastrl.agents.api import Actor, Agent, Context
+from fastrl.errors import UsageError
+from fastrl.runs.build import build_actor
+from fastrl.runs.config import Settings
+from fastrl.runs.evaluate import MOST_ENVS, evaluate
+from fastrl.runs.policy_file import SavedPolicy
+
+
+@dataclasses.dataclass(frozen=True)
+class Score:
+    """The outcome of one evaluation."""
+
+    steps: int = -1  # of training, when it was made
+    mean_return: float = math.nan
+    info: dict[str, float] = dataclasses.field(default_factory=dict)
+
+
+class Evaluator:
+    """Evaluates on envs of its own, or on the training env where only one instance can exist."""
+
+    def __init__(self, settings: Settings, context: Context, agent: Agent) -> None:
+        self.settings, self.context, self.agent = settings, context, agent
+        self.latest = self.best = Score()
+        self.unsaved_best: dict[str, Any] | None = None  # the actor's state
+        self._env_at_best: dict[str, Any] | None = None  # replays the episodes on which the best was judged
+        self.env = None
+        run, source = settings.run, settings.eval_source
+        if source is not settings.source or not source.single_instance:
+            most = 1 if source.single_instance else agent.env.num_envs if run.subprocesses else MOST_ENVS
+            try:
+                self.env = dataclasses.replace(context, source=source).make_env(min(run.eval_episodes, most), "evaluate")
+            except UsageError as error:
+                raise UsageError(
+                    f"Evaluation needs envs of its own. {error} To evaluate on the training env, use --single-instance."
+                ) from error
+            self.env.reset()  # some backends build on their first reset, and that is start-up
+
+    def run(self, scheduled: bool, cancelled: Callable[[], bool]) -> bool:
+        """Evaluates the agent's policy. Returns False if it was cancelled.
+
+        An evaluation that an unbroken run would not have made, or that did not end, leaves no trace in the later ones.
+        """
+        actor, score = self.agent.actor, None
+        actor_before, env_before = copy.deepcopy((actor.state_dict(), self._env_state()))
+        try:
+            score = self._score(actor, self.agent.env.steps, cancelled)
+        finally:
+            if score is None or not scheduled:
+                actor.load_state_dict(actor_before)
+                self._load_env(env_before)
+        if score is None:
+            return False
+        self.latest = score
+        if not score.mean_return <= self.best.mean_return:
+            self.best, self.unsaved_best, self._env_at_best = score, actor_before, env_before
+        return True
+
+    def judge_again(self, best: SavedPolicy) -> None:
+        """Scores the best policy anew, as the env may have changed. An unchanged compiled env gives the same score."""
+        actor = build_actor(self.settings.family, self.settings.config, self.context.spec, self.context.backend)
+        actor.load_state_dict(best.actor)
+        now = copy.deepcopy(self._env_state())
+        self._load_env(self._env_at_best)
+        self.best, self.unsaved_best = self._score(actor, self.best.steps, bool) or Score(), copy.deepcopy(best.actor)
+        self._load_env(now)
+
+    def _score(self, actor: Actor, steps: int, cancelled: Callable[[], bool]) -> Score | None:
+        run = self.settings.run
+        with contextlib.nullcontext(self.env) if self.env else self.agent.lend_env() as env:
+            episodes = evaluate(actor, env, run.eval_episodes, run.eval_step_limit, cancelled)
+        return None if episodes is None else Score(steps, float(episodes.returns.mean()), episodes.info_means())
+
+    def _env_state(self) -> dict[str, Any] | None:
+        return self.env.state_dict() if self.env else None
+
+    def _load_env(self, state: dict[str, Any] | None) -> None:
+        if self.env and state:
+            self.env.load_state_dict(state)
+
+    def state_dict(self) -> dict[str, Any]:
+        scores = {"latest": dataclasses.asdict(self.latest), "best": dataclasses.asdict(self.best)}
+        return scores | {"eval_env": self._env_state(), "env_at_best": self._env_at_best}
+
+    def load_state_dict(self, state: dict[str, Any], same_env: bool) -> None:
+        """With another env than before, the saved episodes mean nothing and the latest score no longer holds."""
+        if "evaluation" in state:  # format 1
+            latest, best, steps = state["evaluation"]
+            self.latest, self.best = Score(steps, latest), Score(steps, best)
+        else:
+            self.latest, self.best = Score(**state["latest"]), Score(**state["best"])
+        if same_env:
+            self._load_env(state["eval_env"])
+            self._env_at_best = copy.deepcopy(state.get("env_at_best"))
+        else:
+            self.latest = Score()
+
+    def close(self) -> None:
+        if self.env:
+            self.env.close()
