@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint wheel peers gpu
+.PHONY: demo test lint examples keywords wheel peers jax-peers gpu
 
 demo: $(VENV)/.dev
 	$(BIN)/fastrl train bootdqn --env Fruit-v0 --target-return 0.95
@@ -15,10 +15,24 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+examples: $(VENV)/.dev
+	.ci/examples $(BIN)/python
+
+# Run it after adding or changing an option.
+keywords: $(VENV)/.dev
+	$(BIN)/python -m tests.test_keywords
+
 wheel: $(VENV)/.dev
 	.ci/wheel $(BIN)/python
 
 peers: $(VENV)/.peers
+
+# The JAX peers pin other versions of their dependencies, so they get an environment of their own.
+jax-peers: .venv-jax/.installed
+.venv-jax/.installed: benchmarks/peers/requirements-jax.txt
+	$(PYTHON) -m venv .venv-jax
+	.venv-jax/bin/python -m pip install --quiet --requirement $<
+	touch $@
 
 # To use an environment that is already set up, with or without envpool: make gpu GPU_PYTHON=python3
 GPU_PYTHON ?= $(BIN)/python

@@ -33,7 +33,7 @@ def main():
     table = [["", "Steps", "Random play", "Last 100 training games", "Greedy"]]
     for game, axes in zip(GAMES, figure.subplots(1, len(GAMES)), strict=True):
         env = find(game).make(EPISODES, 0, threads=usable_cpus())
-        chance = evaluate(RandomPlay(env.spec.action_size), env, EPISODES, 30_000).mean()
+        chance = evaluate(RandomPlay(env.spec.action_size), env, EPISODES, 30_000).returns.mean()
         with tempfile.TemporaryDirectory() as out:
             run = fastrl.train("dqn", game, seconds=seconds, eval_every=0, eval_episodes=EPISODES, out=out, quiet=True)
             metrics, summary = read_metrics(run.path), run.summary

@@ -8,9 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import gymnasium
 
-from fastrl.errors import RunError, UsageError
+from fastrl.errors import Diverged, RunError, UsageError
 
 if TYPE_CHECKING:
+    from fastrl.agents.api import Actor, Agent, Context
+    from fastrl.config.options import option
+    from fastrl.config.presets import preset
     from fastrl.envs.compiled import CompiledEnv
     from fastrl.envs.registered import to_gymnasium
     from fastrl.evolution import EvolutionStrategy
@@ -20,7 +23,11 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Actor",
+    "Agent",
     "CompiledEnv",
+    "Context",
+    "Diverged",
     "EvolutionStrategy",
     "Policy",
     "Run",
@@ -28,6 +35,8 @@ __all__ = [
     "UsageError",
     "export",
     "load",
+    "option",
+    "preset",
     "resume",
     "to_gymnasium",
     "train",
@@ -43,6 +52,11 @@ _HOMES = {
     "resume": "runs.start",
     "train": "runs.start",
     "export": "views.export",
+    "Actor": "agents.api",
+    "Agent": "agents.api",
+    "Context": "agents.api",
+    "option": "config.options",
+    "preset": "config.presets",
 }
 
 

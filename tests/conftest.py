@@ -14,6 +14,7 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _seeded_in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_STATE_HOME", f"{tmp_path}-state")  # where runs note the envs that the user has named
     torch.manual_seed(0)
 
 

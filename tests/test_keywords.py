@@ -8,7 +8,7 @@ from fastrl.agents.registry import AGENTS
 from fastrl.config import keywords, options
 from fastrl.runs.config import SHARED
 
-HEAD = '''"""The keywords of `fastrl.train`, for editors and type checkers. `make keywords` writes this file from the options."""
+HEAD = '''"""The keywords of `fastrl.train`, for editors and type checkers. `make keywords` writes this file."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence

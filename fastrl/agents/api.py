@@ -198,6 +198,7 @@ class Agent(Stateful, ABC):
 
     env: BatchedEnv  # counts the steps, of all ranks, and logs the episodes
     actor: Any
+    obs: Tensor  # the observations to act on next, for an agent that keeps them here; `load_state_dict` sets them
     updates = 0  # gradient steps or generations so far
     precision = "float32"
     overlap = False  # whether the envs step while the agent learns
@@ -237,8 +238,8 @@ class Agent(Stateful, ABC):
         self.actor.load_state_dict(state["actor"])
         self.updates = state["updates"]
         super().load_state_dict(state)
-        if self.env.load_state_dict(state["env"]) is None:
-            self.env.reset()
+        obs = self.env.load_state_dict(state["env"])
+        self.obs = self.env.reset() if obs is None else obs
 
     @contextlib.contextmanager
     def lend_env(self) -> Iterator[BatchedEnv]:

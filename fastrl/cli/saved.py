@@ -91,7 +91,9 @@ def play(args: Sequence[str]) -> None:
 class PlotFlags:
     out: str = option("", "A .png, .svg or .pdf file to write.")
     x: Literal["steps", "seconds"] = option("steps", "What to plot against.")
-    metric: str | None = option(None, "A column of metrics.csv or a key of --info; by default eval_return, or else return_mean.")
+    metric: str | None = option(
+        None, "A column of metrics.csv or a key of --info; by default eval_return, or else return_mean."
+    )
     labels: tuple[str, ...] = option((), "A name for each curve, in place of its folder's.")
 
 

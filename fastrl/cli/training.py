@@ -51,7 +51,9 @@ def train(args: Sequence[str]) -> None:
 
 def resume(args: Sequence[str]) -> None:
     """Go on with a run or a sweep."""
-    description = f"{resume.__doc__} Budgets are totals; a new one replaces all the old. Other options stay as they were."
+    description = (
+        f"{resume.__doc__} Budgets are totals; a new one replaces all the old. Other options stay as they were."
+    )
     fields = _resume_fields(args)
     flags = parse("resume", description, args, fields.values(), "dir", hints=dict.fromkeys(fields, ""))
     path, quiet = user_path(flags.pop("dir")), flags.get("quiet", False)

@@ -28,7 +28,9 @@ def imported(reference: str) -> Any:
         module = importlib.import_module(module_name)
     except Exception as error:
         hint = " Leave out the .py." if module_name.endswith(".py") else ""
-        raise UsageError(f"Cannot import {module_name!r} for {reference}: {type(error).__name__}: {error}.{hint}") from error
+        raise UsageError(
+            f"Cannot import {module_name!r} for {reference}: {type(error).__name__}: {error}.{hint}"
+        ) from error
     try:
         return functools.reduce(getattr, name.split("."), module)
     except AttributeError:

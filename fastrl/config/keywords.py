@@ -1,1 +1,117 @@
-Keywords = dict
+"""The keywords of `fastrl.train`, for editors and type checkers. `make keywords` writes this file."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+Count = int | float  # a whole number, which may be written 1e6
+
+
+class Keywords(TypedDict, total=False):
+    """The options of a run and of the built-in agents. `fastrl train AGENT --help` explains each."""
+
+    env_kwargs: Mapping[str, Any]
+    preset: Literal["tuned", "classic"]
+    init: str | os.PathLike[str] | None
+    out: str | os.PathLike[str] | None
+    seed: Count
+    steps: Count | None
+    seconds: float | None
+    target_return: float | None
+    eval_env: str | Callable[..., Any] | None
+    eval_env_kwargs: Mapping[str, Any]
+    eval_every: Count
+    eval_episodes: Count
+    eval_step_limit: Count
+    report_every: Count
+    checkpoint_every: Count
+    checkpoint_seconds: float
+    num_envs: Count | None
+    backend: Literal["auto", "native", "envpool", "gymnasium"]
+    subprocesses: bool
+    device: Literal["auto", "cpu", "cuda"]
+    precision: Literal["auto", "float32", "tf32", "bf16"]
+    cuda_graphs: bool
+    compile: bool
+    threads: Count | None
+    rank_timeout: float
+    tensorboard: bool
+    quiet: bool
+    action_mask: bool
+    info: Sequence[str] | str
+    channel_axis: Literal["auto", "first", "last", "legacy"]
+    dict_images: Literal["encode", "flatten"]
+    vector_entry_point: bool
+    single_instance: bool
+    uncompiled: bool
+    net: Literal["mlp", "fruit", "nature", "compact", "mixed", "linear", "conv-lstm"] | Callable[..., Any]
+    hidden: Sequence[int] | int
+    dueling: bool
+    heads: Count
+    separate: bool
+    prior_scale: float
+    mask_probability: float
+    normalize: bool
+    gamma: float
+    n_step: Count
+    double: bool
+    loss: Literal["huber", "squared"]
+    clip_rewards: bool
+    life_loss: bool
+    target_every: Count
+    optimizer: Literal["adam", "rmsprop", "sgd"]
+    lr: float
+    lr_halving: Count
+    optimizer_eps: float
+    clip_norm: float
+    clip_value: float
+    batch_size: Count
+    replay_ratio: float
+    replay: Literal["uniform", "proportional", "rank"]
+    capacity: Count
+    warmup_steps: Count
+    alpha: float
+    beta_start: float
+    beta_end: float
+    beta_steps: Count
+    entry: Literal["max", "td"]
+    priority_clip: float
+    sort_every: Count
+    epsilon_start: float
+    epsilon_end: float
+    epsilon_steps: Count
+    overlap: bool
+    activation: Literal["relu", "tanh", "selu"]
+    log_std: float
+    scale_actions: bool
+    batch_steps: Count
+    episode_cap: Count
+    critic: bool
+    gae_lambda: float
+    critic_epochs: Count | None
+    critic_batch: Count | None
+    critic_lr: float | None
+    delta: float
+    delta_hold: Count
+    cg_iterations: Count
+    cg_damping: float
+    cg_tolerance: float
+    fisher_fraction: float
+    line_search_tries: Count
+    line_search_shrink: float
+    epochs: Count
+    minibatch: Count
+    clip: float
+    lr_hold: Count
+    entropy_bonus: float
+    target_kl: float
+    bias: bool
+    population: Count
+    sigma: float
+    rank: Count
+    shaping: Literal["log-rank", "centred"]
+    step_cost: float
+    chunk: Count
+    lr_decay: float
+    weight_decay: float
+    adaptive_cap: bool

@@ -4,6 +4,7 @@ import collections.abc
 import copy
 import dataclasses
 import functools
+import inspect
 import math
 import numbers
 import os
@@ -59,12 +60,11 @@ def fields(*configs: Any) -> dict[str, dataclasses.Field]:
 def _typed_fields(config: type) -> list[dataclasses.Field]:
     typed = [copy.copy(field) for field in dataclasses.fields(config) if field.init]
     for field in typed:
-        owner = next(base for base in config.__mro__ if base.__dict__.get("__annotations__", {}).get(field.name))
+        owner = next(base for base in config.__mro__ if field.name in inspect.get_annotations(base))
         holder = types.SimpleNamespace(__annotations__={"field": field.type})
+        names = getattr(sys.modules.get(owner.__module__), "__dict__", {})
         try:
-            field.type = typing.get_type_hints(holder, getattr(sys.modules.get(owner.__module__), "__dict__", {}))[
-                "field"
-            ]
+            field.type = typing.get_type_hints(holder, names)["field"]
         except NameError:  # the annotation uses a name that is imported only for type checkers
             usual = default_of(field)
             field.type = type(usual) if isinstance(usual, bool | int | float) else Any

@@ -31,7 +31,7 @@ def _remedy(settings: Settings, step_seconds: float, num_envs: int, gain: str) -
     if run.backend == "envpool":
         return "envpool already steps it on threads, so more cores would help."
     rewrite = f"Writing it as a fastrl.CompiledEnv would gain {gain}"
-    if settings.source.fixed_size or settings.source.batched:
+    if settings.source.fixed_size:
         return f"It is a vector env already, so a larger --num-envs would spread the cost of each call. {rewrite}."
     slow = step_seconds >= _WORTH_A_PROCESS
     if run.subprocesses:

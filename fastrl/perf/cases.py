@@ -143,7 +143,9 @@ def _agent_cases(label: str, name: str, default: bool = True, **options: Any) ->
     }
 
 
-def catalogue(env: str | None = None, kwargs: dict[str, Any] | None = None, agent: str | None = None) -> dict[str, Case]:
+def catalogue(
+    env: str | None = None, kwargs: dict[str, Any] | None = None, agent: str | None = None
+) -> dict[str, Case]:
     """Returns the cases by name: the usual ones, or all that can run on `env`, or those of one `agent`."""
     backends, kwargs = ("native", "envpool", "gymnasium"), kwargs or {}
     if agent:

@@ -62,8 +62,9 @@ def require_env(env: Any, option: str, first_version: bool, where: object) -> No
 def _refusal(reference: str, option: str, where: object) -> UsageError:
     """Returns the error that asks the user to name a piece of code again."""
     return UsageError(
-        f"The {option} of {where} is {reference}, and fastrl imports no code that only a run's files name. If you trust "
-        f"that code, name it: --{option.replace('_', '-')} {shlex.quote(reference)}, or in Python {option}={reference!r}."
+        f"The {option} of {where} is {reference}, and fastrl imports no code that only a run's files name. "
+        f"If you trust that code, name it: --{option.replace('_', '-')} {shlex.quote(reference)}, "
+        f"or in Python {option}={reference!r}."
     )
 
 

@@ -37,7 +37,9 @@ class Evaluator:
         if source is not settings.source or not source.single_instance:
             most = 1 if source.single_instance else agent.env.num_envs if run.subprocesses else MOST_ENVS
             try:
-                self.env = dataclasses.replace(context, source=source).make_env(min(run.eval_episodes, most), "evaluate")
+                self.env = dataclasses.replace(context, source=source).make_env(
+                    min(run.eval_episodes, most), "evaluate"
+                )
             except UsageError as error:
                 raise UsageError(
                     f"Evaluation needs envs of its own. {error} To evaluate on the training env, use --single-instance."

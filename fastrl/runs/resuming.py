@@ -29,8 +29,8 @@ def read(folder: Path, settings: Settings) -> SavedRun:
     if not (folder / CHECKPOINT).exists():
         if (folder / POLICY).exists() or (best and not best.score):
             raise UsageError(
-                f"{folder} has no {CHECKPOINT}, so it cannot be resumed, and starting again would overwrite its policy. "
-                "Train into a new --out, where --init can start from that policy."
+                f"{folder} has no {CHECKPOINT}, so it cannot be resumed, and starting again would overwrite its "
+                "policy. Train into a new --out, where --init can start from that policy."
             )
         if best:
             _require_same_spaces(best.spec, settings, folder)

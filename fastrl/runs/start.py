@@ -84,9 +84,7 @@ def train(
             return _execute(settings, ranks, started, callback, resume=False)
 
 
-def resume(
-    path: _Path, *, agent: "str | type[Agent] | None" = None, callback: _Callback = None, **options: Any
-) -> Run:
+def resume(path: _Path, *, agent: "str | type[Agent] | None" = None, callback: _Callback = None, **options: Any) -> Run:
     """Goes on with a run from its checkpoint.
 
     Args:

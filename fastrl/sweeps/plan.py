@@ -43,7 +43,7 @@ class SweepConfig:
                 raise UsageError(f"The grid needs a list of values for {name}, not {values!r}.")
         if (runs := len(self.seeds) * math.prod(map(len, self.grid.values()))) > MOST_RUNS:
             raise UsageError(
-                f"This sweep has {runs:,} runs, and the most is {MOST_RUNS:,}. Vary fewer options, or give fewer values."
+                f"This sweep has {runs:,} runs, and the most is {MOST_RUNS:,}. Give fewer options or values."
             )
 
 

@@ -126,7 +126,11 @@ def _draw(axes: Axes, groups: list[tuple[str, list[Record]]], x: str, metric: st
 
 
 def plot(
-    folders: Sequence[str | Path], out: str | Path, x: str = "steps", metric: str | None = None, labels: Sequence[str] = ()
+    folders: Sequence[str | Path],
+    out: str | Path,
+    x: str = "steps",
+    metric: str | None = None,
+    labels: Sequence[str] = (),
 ) -> Figure:
     """One panel for each env, and one curve for each group of seeds."""
     file = output_path(out, ".png", ".svg", ".pdf")

@@ -15,8 +15,10 @@ from safetensors.torch import save_file
 
 import fastrl
 from fastrl import RunError, UsageError
-from fastrl.runs import archive, loop
-from fastrl.runs.folder import RunFolder, read_metrics
+from fastrl.runs import archive, evaluator
+from fastrl.runs.evaluate import Episodes
+from fastrl.runs.folder import RunFolder
+from fastrl.runs.metrics import read_metrics
 
 SMALL_Q = {"warmup_steps": 200, "capacity": 700, "eval_every": 0, "report_every": 160}
 RUNS = {
@@ -74,7 +76,7 @@ def test_resume_refuses_what_it_cannot_do():
     for path, options, message in [
         ("run", {}, "has finished"),
         ("run", {"steps": 16}, "has finished"),
-        ("run", {"lr": 0.1}, "not lr"),
+        ("run", {"gamma": 0.1}, "not gamma"),
         ("nowhere", {}, "holds no run"),
     ]:
         with pytest.raises(UsageError, match=message):
@@ -104,11 +106,11 @@ def test_a_run_stopped_in_its_last_evaluation_can_be_completed():
 
 def test_the_best_policy_is_kept_beside_the_latest(monkeypatch):
     scores = iter([1.0, 9.0, 2.0, 0.0])
-    monkeypatch.setattr(loop, "evaluate", lambda *_: np.array([next(scores)]))
+    monkeypatch.setattr(evaluator, "evaluate", lambda *_: Episodes(np.array([next(scores)]), {}))
     run = fastrl.train("dqn", "CartPole-v1", steps=4800, eval_every=1600, quiet=True)
     assert (run.summary["best_eval_return"], run.summary["eval_return"]) == (9, 2)
     then = fastrl.train("dqn", "CartPole-v1", steps=3200, eval_every=0, quiet=True)
-    assert fastrl.load(run.path, best=True)._actor.online.params.equal(fastrl.load(then.path)._actor.online.params)
+    assert fastrl.load(run.path, best=True).actor.online.params.equal(fastrl.load(then.path).actor.online.params)
 
 
 @pytest.mark.parametrize("damage", ["truncated", "empty", "foreign", "pickle", "newer"])

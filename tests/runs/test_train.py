@@ -15,7 +15,7 @@ from fastrl import RunError, UsageError
 from fastrl.envs.source import find
 from fastrl.runs import archive, clock
 from fastrl.runs.evaluate import evaluate
-from fastrl.runs.folder import read_metrics
+from fastrl.runs.metrics import read_metrics
 from tests.toys import Counter, Faulty, agent_of, vector
 
 SHORT = {"steps": 1600, "warmup_steps": 200, "eval_every": 800, "report_every": 400, "num_envs": 16, "quiet": True}
@@ -26,7 +26,7 @@ def train(**options):
 
 
 def weights(run):
-    return fastrl.load(run.path)._actor.online.params
+    return fastrl.load(run.path).actor.online.params
 
 
 def test_the_run_folder():
@@ -67,7 +67,7 @@ def test_the_first_budget_stops_the_run(options, reason):
 def test_evaluation_does_not_favour_short_episodes():
     env = find(vector(AutoresetMode.NEXT_STEP, {"length": 1}, {"length": 10})).make(2, 0)
     with agent_of("dqn", Counter) as agent:
-        assert evaluate(agent.actor, env, 4, 100).tolist() == [1, 10, 1, 10]
+        assert evaluate(agent.actor, env, 4, 100).returns.tolist() == [1, 10, 1, 10]
 
 
 def test_the_clock_gives_every_instant_to_one_account(monkeypatch):

@@ -11,6 +11,7 @@ from torch import nn
 import fastrl
 from fastrl.cli import main
 from fastrl.runs import archive
+from fastrl.runs.files import replacing
 
 onnxruntime = pytest.importorskip("onnxruntime")
 
@@ -44,7 +45,8 @@ def scrambled(agent, observations, actions, **options):
     saved = archive.load(run.path / "policy.safetensors", "policy")
     for name, tensor in (saved["actor"].get("model") or saved["actor"]["online"]).items():
         tensor.copy_(torch.randn(tensor.shape) * (name.endswith("weight") * 3 / len(tensor) ** 0.5))
-    archive.save(run.path / "policy.safetensors", "policy", saved)
+    with replacing(run.path / "policy.safetensors") as partial:
+        archive.write(partial, "policy", saved)
     return run.path
 
 
