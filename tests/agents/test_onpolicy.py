@@ -29,10 +29,9 @@ def test_advantages_at_a_timeout_an_edge_and_a_termination(either_path, terminat
 
 
 @given(st.integers(1, 20), st.integers(1, 5))
-def test_the_scan_kernel_matches_torch(steps, envs):
-    terms, carry = torch.randn(steps, envs), torch.rand(steps, envs)
-    plain = maths.discounted_sums(terms.clone(), carry, TORCH_CPU)
-    torch.testing.assert_close(maths.discounted_sums(terms, carry, CPU), plain)
+def test_the_advantage_kernel_matches_torch(steps, envs):
+    arguments = (*torch.randn(3, steps, envs), *(torch.rand(2, steps, envs) < 0.2), 0.9, 0.7)
+    torch.testing.assert_close(maths.advantages(*arguments, CPU), maths.advantages(*arguments, TORCH_CPU))
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -21,7 +21,7 @@ from fastrl.errors import Diverged, RunError
 from fastrl.nets.normalizers import Normalizer
 from fastrl.nets.optim import Optimizer
 
-_LARGEST_WEIGHT = 1e9  # only a runaway optimizer gets this far
+_LARGEST_NORM = 1e9  # of the weights; only a runaway optimizer gets this far
 _LARGEST_LOG_STD = 40  # beyond this, float32 cannot hold the variance or its inverse
 
 
@@ -53,11 +53,12 @@ class OnPolicyAgent(Agent):
         self._side_by_side = small and backend.threads > 1 and self.ranks.size == 1
         self.threads = backend.threads // 2 if self._side_by_side else backend.threads
         self.actor = ActorCritic(options, spec, backend.with_threads(self.threads), context.seed)
+        self._normalizer = next((part for part in self.actor.encode.modules() if isinstance(part, Normalizer)), None)
         self.critic_trainer: CriticTrainer | None = None
         self.stream = context.stream("explore")
         self.env = context.make_env(num_envs, time_limit=options.episode_cap)
         self.rollout = Rollout(length, self.env, self.env.reset())
-        self.collector = make_collector(self.actor, self.env, self.rollout, self.phases)
+        self.collector = make_collector(self.actor, self.env, self.rollout, self.phases, backend.threads)
         self._report: dict[str, Any] = {}
 
     def make_critic_trainer(self, epochs: int, minibatch: int, lr: float, **adam: float) -> CriticTrainer | None:
@@ -99,8 +100,7 @@ class OnPolicyAgent(Agent):
         self.phases.enter("advantages")
         # An untrained policy all but ignores its inputs, so their units may change under it. Later they change only
         # after the update, which must see the inputs that the policy acted on.
-        normalizer = next((part for part in self.actor.encode.modules() if isinstance(part, Normalizer)), None)
-        untrained = normalizer is not None and not self.updates and not normalizer.count
+        untrained = self._normalizer is not None and not self.updates and not self._normalizer.count
         if untrained:
             self._update_normalizer()
         batch = self.batch()
@@ -109,6 +109,9 @@ class OnPolicyAgent(Agent):
 
         def improve_policy() -> None:
             report.update(self.improve(batch._replace(advantage=maths.standardize(batch.advantage, average)), average))
+            self.phases.enter("normalise")
+            if self._normalizer is not None and not untrained:
+                self._update_normalizer()
             self.phases.enter("critic")
 
         def fit_critic() -> None:
@@ -123,9 +126,6 @@ class OnPolicyAgent(Agent):
         else:
             improve_policy()
             fit_critic()
-        self.phases.enter("normalise")
-        if normalizer is not None and not untrained:
-            self._update_normalizer()
         self._report = report
         self.updates += 1
 
@@ -136,7 +136,7 @@ class OnPolicyAgent(Agent):
 
     def batch(self) -> Batch:
         """Returns the rollout's usable steps, with their advantages."""
-        options, rollout, encode, critic = self.options, self.rollout, self.actor.encode, self.actor.critic
+        options, rollout, encode, critic = self.options, self.rollout, self.collector.encode, self.actor.critic
         inputs, usable = encode(rollout.obs.flatten(0, 1)), rollout.valid
         if critic:
             values = critic(inputs).view(-1, self.env.num_envs)
@@ -175,12 +175,12 @@ class OnPolicyAgent(Agent):
         return self.env.episodes.metrics() | {name: float(value) for name, value in self._report.items()}
 
     def check(self) -> None:
-        actor, critic = self.actor, self.actor.critic
-        scaled = [actor.model.params / _LARGEST_WEIGHT, actor.log_std / _LARGEST_LOG_STD]
-        if critic:  # its last layer and its units follow the rewards, and need only be finite
-            scaled += [critic.model.params[: critic.hidden_size] / _LARGEST_WEIGHT]
-            scaled += [0 * critic.model.params[critic.hidden_size :], 0 * critic.units]
-        if not torch.cat(scaled).abs().max() < 1:
+        bounded, finite = [self.actor.model.params], []
+        if critic := self.actor.critic:  # its last layer and its units follow the rewards, so they may be of any size
+            bounded, finite = [*bounded, critic.hidden_params], [critic.model.params, critic.units]
+        norms = torch.stack(torch._foreach_norm(bounded + finite)).tolist()
+        sane = all(map(math.isfinite, norms)) and max(norms[: len(bounded)]) < _LARGEST_NORM
+        if not sane or any(abs(log_std) > _LARGEST_LOG_STD for log_std in self.actor.log_std.tolist()):
             raise self.diverged()
 
     def diverged(self) -> Diverged:

@@ -22,7 +22,7 @@ class Critic:
         self.units = torch.tensor([0.0, 1.0], device=model.params.device)
         self.mean, self.spread = self.units
         self._last_weight, self._last_bias = model.split(model.params)[-2:]
-        self.hidden_size = model.size - self._last_weight.numel() - 1  # parameters before the last layer
+        self.hidden_params = model.params[: -self._last_weight.numel() - 1]  # all but the last layer
 
     def __call__(self, inputs: Tensor) -> Tensor:
         """Returns the values [B] of encoded observations, in the env's reward units."""

@@ -23,25 +23,34 @@ def advantages(
 
     Only a termination drops `next_value`. A timeout and the end of the batch keep it, and end the sum.
     """
-    errors = reward + gamma * torch.where(terminated, 0, next_value) - value
-    return discounted_sums(errors, ~(terminated | done) * (gamma * lam), backend)
-
-
-def discounted_sums(terms: Tensor, carry: Tensor, backend: Backend) -> Tensor:
-    """Does `terms[t] += carry[t] * terms[t + 1]` from the last step back, in place, and returns `terms`."""
     if backend.kernels:
-        _discounted_sums(terms.numpy(), carry.numpy())
-    else:
-        for t in reversed(range(len(terms) - 1)):
-            terms[t].addcmul_(carry[t], terms[t + 1])
-    return terms
+        arrays = (x.numpy() for x in (reward, value, next_value, terminated, done))
+        return torch.from_numpy(_advantages(*arrays, np.float32(gamma), np.float32(gamma * lam)))
+    sums = reward + gamma * torch.where(terminated, 0, next_value) - value
+    carry = ~(terminated | done) * (gamma * lam)
+    for t in reversed(range(len(sums) - 1)):
+        sums[t].addcmul_(carry[t], sums[t + 1])
+    return sums
 
 
 @kernels.kernel
-def _discounted_sums(terms: np.ndarray, carry: np.ndarray) -> None:
-    for t in range(len(terms) - 2, -1, -1):
-        for env in range(terms.shape[1]):
-            terms[t, env] += carry[t, env] * terms[t + 1, env]
+def _advantages(
+    reward: np.ndarray,
+    value: np.ndarray,
+    next_value: np.ndarray,
+    terminated: np.ndarray,
+    done: np.ndarray,
+    gamma: np.float32,
+    carry: np.float32,
+) -> np.ndarray:
+    sums = np.empty(reward.shape, np.float32)
+    for t in range(len(sums) - 1, -1, -1):
+        for env in range(sums.shape[1]):
+            ended = terminated[t, env]
+            sums[t, env] = reward[t, env] + (np.float32(0) if ended else gamma * next_value[t, env]) - value[t, env]
+            if t + 1 < len(sums) and not (ended or done[t, env]):
+                sums[t, env] += carry * sums[t + 1, env]
+    return sums
 
 
 def in_finished_episode(done: Tensor) -> Tensor:

@@ -98,6 +98,10 @@ class Collector:
         outcomes += [] if rollout.action_mask is None else [rollout.action_mask[1:]]
         self._outcomes = list(zip(*outcomes, strict=True))
 
+    def encode(self, obs: Tensor) -> Tensor:
+        """Returns the networks' inputs for a batch of observations."""
+        return self.actor.encode(obs)
+
     def _sample(self, obs: Tensor, action_mask: Tensor | None, noise: Tensor) -> tuple[Tensor, ...]:
         outputs = self.actor.model(self.actor.encode(obs))
         return outputs, *self.actor.choose(outputs + noise, action_mask)
