@@ -94,7 +94,7 @@ class MlpModel(Model):
         """Returns one thread's scratch memory, with room to record a forward pass over `rows` rows."""
         return mlp_passes.Workspace.of(self.net, rows)
 
-    def _shares(self, rows: int) -> list[slice]:
+    def shares(self, rows: int) -> list[slice]:
         """Cuts the rows into one range for each thread that they can keep busy."""
         if rows * self.size < 2 * _WORK_PER_THREAD:
             return [slice(0, rows)]
@@ -107,13 +107,13 @@ class MlpModel(Model):
         return torch.from_numpy(out)
 
     def __call__(self, x: Tensor) -> Tensor:
-        shares = self._shares(len(x))
+        shares = self.shares(len(x))
         self._untaped += [self.workspace(0) for _ in shares[len(self._untaped) :]]
         return self._forward(_rows(x), self._untaped, shares)
 
     def forward(self, x: Tensor) -> Tensor:
         if not self._taped or len(x) != len(self._x):
-            self._taped_shares = self._shares(len(x))
+            self._taped_shares = self.shares(len(x))
             self._taped = [self.workspace(rows.stop - rows.start) for rows in self._taped_shares]
             self._grads_by_share = [self._grad, *(aligned(self.size) for _ in self._taped[1:])]
         self._x = _rows(x)

@@ -18,7 +18,7 @@ from fastrl.seeding import Stream
 
 def runs_in_one_kernel(model: Model, rows: int) -> bool:
     """Returns whether a kernel can run this model on `rows` rows, and would not leave threads idle by doing so."""
-    return isinstance(model, MlpModel) and len(model._shares(rows)) == 1
+    return isinstance(model, MlpModel) and len(model.shares(rows)) == 1
 
 
 def as_rows(tensor: Tensor) -> np.ndarray:
