@@ -62,7 +62,7 @@ class QFunction(Actor):
         self, options: QOptions, spec: Spec, backend: Backend, seed: int = 0, dtype: torch.dtype = torch.float32
     ) -> None:
         self.options, self.spec, self.backend, self.dtype = options, spec, backend, dtype
-        normalizer = Rescaler(spec.shape) if options.normalize else None
+        normalizer = Rescaler if options.normalize else None
         self.encode, self._input_shape = encoder_for(options.net, spec, backend, normalizer, dtype)
         self.online = self.build(derive(seed, "online"))
         self.prior = self.build(derive(seed, "prior")) if options.prior_scale else None
