@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint examples keywords wheel peers jax-peers gpu
+.PHONY: demo test lint examples keywords suite wheel peers jax-peers gpu
 
 demo: $(VENV)/.dev
 	$(BIN)/fastrl train bootdqn --env Fruit-v0 --target-return 0.95
@@ -21,6 +21,10 @@ examples: $(VENV)/.dev
 # Run it after adding or changing an option.
 keywords: $(VENV)/.dev
 	$(BIN)/python -m tests.test_keywords
+
+# It can be stopped and continued. To choose rows: make suite ROWS="--agents ppo --tasks Hopper"
+suite: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.suite $(ROWS)
 
 wheel: $(VENV)/.dev
 	.ci/wheel $(BIN)/python

@@ -228,6 +228,13 @@ class Agent(Stateful, ABC):
         if _holds_nan(self.actor.state_dict()):
             raise Diverged(f"The policy holds a NaN at step {self.env.steps:,}. Lower the learning rate.")
 
+    def diagnose(self) -> list[str]:
+        """Returns sentences that say what looks wrong inside the agent and what to try, when a run stops learning.
+
+        The run itself looks at the returns, and at the actions, probabilities and values of the actor.
+        """
+        return []
+
     def state_dict(self) -> dict[str, Any]:
         """Returns all that a resumed run needs."""
         usual = {"actor": self.actor.state_dict(), "env": self.env.state_dict(), "updates": self.updates}

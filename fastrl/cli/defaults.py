@@ -1,6 +1,7 @@
 """The defaults that `--help` shows. It finds those that depend on the task by asking the agent about a few."""
 
 import contextlib
+import itertools
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from gymnasium import spaces
 from fastrl.agents.registry import Family
 from fastrl.config import earlier, options
 from fastrl.config.presets import PresetOptions
+from fastrl.config.run import RunOptions
 from fastrl.envs.options import EnvOptions
 from fastrl.envs.spec import Spec
 from fastrl.runs.config import SHARED
@@ -31,11 +33,11 @@ def _sample_tasks() -> list[Spec]:
 def hints(chosen: Family) -> dict[str, str]:
     """Returns the note on its default for each option of an agent and of its run."""
     usual = earlier.completed({}, *SHARED, chosen.options) | EnvOptions.defaults({}, chosen.own is None)
-    usual |= options.values(PresetOptions())
+    usual |= options.values(PresetOptions()) | RunOptions.defaults({})
     by_task = []
-    for spec in _sample_tasks():
+    for backend, spec in itertools.product(("native", "envpool"), _sample_tasks()):
         with contextlib.suppress(Exception):  # the agent does not take such a task
-            values = usual | chosen.defaults(spec, {})
+            values = usual | chosen.defaults(spec, {"backend": backend})
             by_task.append(values | {"steps": values["steps"] or values["default_steps"]})
     first, *others = by_task or [usual]
     return {name: hint(first[name], any(other[name] != first[name] for other in others)) for name in usual}

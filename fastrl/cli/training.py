@@ -20,7 +20,7 @@ from fastrl.config.options import option
 from fastrl.config.values import read_file, user_path
 from fastrl.errors import RunError
 from fastrl.runs import start
-from fastrl.runs.config import SHARED, read_config, resolve
+from fastrl.runs.config import SHARED, overridden, read_config, resolve
 from fastrl.runs.folder import CONFIG, SWEEP
 from fastrl.runs.summary import describe_info, describe_scores
 from fastrl.sweeps import local
@@ -92,7 +92,7 @@ def sweep(args: Sequence[str]) -> None:
     from fastrl.sweeps import start as sweeps
 
     quiet = flags.get("quiet", False)
-    _report_sweep(sweeps.sweep(agent, stored | flags, _printer(quiet)), quiet)
+    _report_sweep(sweeps.sweep(agent, overridden(stored, flags) | flags, _printer(quiet)), quiet)
 
 
 def _printer(quiet: bool) -> Callable[[str], None]:

@@ -11,7 +11,7 @@ class Keywords(TypedDict, total=False):
     """The options of a run and of the built-in agents. `fastrl train AGENT --help` explains each."""
 
     env_kwargs: Mapping[str, Any]
-    preset: Literal["tuned", "classic"]
+    preset: Literal["tuned", "classic", "wide"]
     init: str | os.PathLike[str] | None
     out: str | os.PathLike[str] | None
     seed: Count
@@ -21,6 +21,8 @@ class Keywords(TypedDict, total=False):
     eval_env: str | Callable[..., Any] | None
     eval_env_kwargs: Mapping[str, Any]
     eval_every: Count
+    eval_share: float
+    eval_quick: bool
     eval_episodes: Count
     eval_step_limit: Count
     report_every: Count

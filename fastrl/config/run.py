@@ -1,20 +1,23 @@
 """The options that every run has, whatever its agent."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from fastrl.config.options import option
 from fastrl.errors import UsageError
 
 BUDGETS = ("steps", "seconds", "target_return")
+FEWEST_FOR_A_TARGET = 20  # episodes
 
 
 @dataclasses.dataclass(frozen=True)
 class RunOptions:
     env: str | Callable[..., Any] = option("", "A built-in, envpool or Gymnasium id, or module:Name.", resumable=True)
     env_kwargs: dict[str, Any] = option({}, "Arguments for the env, such as size=20.", resumable=True)
-    preset: Literal["tuned", "classic"] = option("tuned", "Defaults tuned for the kind of env, or the textbook's.")
+    preset: Literal["tuned", "classic", "wide"] = option(
+        "tuned", "Defaults tuned for the kind of env, the textbook's, or the many envs and large batches of a GPU."
+    )
     init: str | None = option(None, "A run folder or a policy file to start from, with that run's agent options.")
     out: str | None = option(None, "The run folder; by default a new one under runs/.")
     seed: int = option(0, "Seeds the envs, the weights and exploration.", low=0, high=2**63 - 1)
@@ -30,6 +33,16 @@ class RunOptions:
         {}, "Arguments for eval_env. Without one, evaluation uses the training env with these changed.", resumable=True
     )
     eval_every: int = option(10_000, "Steps between evaluations; 0 evaluates only at the end.", low=0, resumable=True)
+    eval_share: float = option(
+        0.0,
+        "Skip evaluations that would take over this share of training, as estimated from their steps; 0 skips none. "
+        "Giving eval_every sets it to 0.",
+        low=0,
+        resumable=True,
+    )
+    eval_quick: bool = option(
+        False, "With eval_share, let periodic evaluations play fewer episodes. Off if eval_episodes is given."
+    )
     eval_episodes: int = option(20, "Episodes in an evaluation.", low=1, high=10**7)
     eval_step_limit: int = option(30_000, "An evaluation episode longer than this is an error.", low=1, resumable=True)
     report_every: int = option(1000, "Steps between rows of metrics.csv.", low=1, resumable=True)
@@ -55,12 +68,22 @@ class RunOptions:
     quiet: bool = option(False, "Print no progress.", local=True)
 
     def __post_init__(self) -> None:
-        if self.target_return is not None and self.eval_episodes < 20:
-            raise UsageError(f"target_return needs at least 20 eval_episodes, not {self.eval_episodes}.")
+        if self.target_return is not None and self.eval_episodes < FEWEST_FOR_A_TARGET:
+            raise UsageError(
+                f"target_return needs at least {FEWEST_FOR_A_TARGET} eval_episodes, not {self.eval_episodes}."
+            )
         if self.target_return is not None and not (self.eval_every or self.steps or self.seconds):
             raise UsageError("With eval_every 0, target_return can never stop the run. Add steps or seconds.")
         if self.subprocesses and self.backend != "gymnasium":
             raise UsageError(f"subprocesses applies to the gymnasium backend, not to {self.backend}.")
+
+    @staticmethod
+    def defaults(given: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the values that a new run starts from, for the settings that the user has `given`."""
+        if given.get("preset") == "classic" or "eval_every" in given:
+            return {}
+        # With a target, a prompt evaluation ends the run sooner, so it is worth more.
+        return {"eval_share": 0.2 if "target_return" in given else 0.1, "eval_quick": "eval_episodes" not in given}
 
 
 # These name the envs. A resumed run may change them while the spaces stay the same, but it is another experiment.

@@ -58,6 +58,13 @@ def read_config(file: str | os.PathLike[str], agent: "str | type[Agent]") -> dic
     return {name: value for name, value in stored.items() if name != "agent"}
 
 
+def overridden(stored: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
+    """Returns the stored settings that still apply beside these flags. An explicit schedule is kept to the letter."""
+    loosening = {"eval_every": ("eval_share", 0.0), "eval_episodes": ("eval_quick", False)}
+    exact = dict(off for name, off in loosening.items() if flags.get(name, stored.get(name)) != stored.get(name))
+    return {name: exact.get(name, value) for name, value in stored.items() if name not in flags}
+
+
 def check_given(given: dict[str, Any], chosen: Family, *more: type) -> tuple[dict[str, Any], dict[str, str]]:
     """Checks the settings that a user gave, and imports the agent's functions that they named as `module:function`.
 
@@ -86,7 +93,7 @@ def resolve(
     chosen = family(agent)
     flags, references = check_given(flags, chosen)
     stored = resumed if resumed is not None else read_config(file, agent) if file else {}
-    stored = {name: value for name, value in stored.items() if name not in flags}
+    stored = overridden(stored, flags)
     for name, value in stored.items():
         if holds_code(value):
             raise UsageError(f"In {file}, {name} was Python code, which is not saved. Pass {name}= again, from Python.")
@@ -119,10 +126,11 @@ def _with_envs(agent: str, chosen: Family, given: dict[str, Any], references: di
             raise UsageError(f"num_envs is {given['num_envs']}, but the vector env has {source.fixed_size} envs.")
         if source.spec.masked and not chosen.load().supports_action_mask:
             raise UsageError(f"{agent} does not use action masks. An agent that does sets supports_action_mask = True.")
-        defaults = declared | chosen.defaults(source.spec, given)
+        given = given | {"backend": source.backend}
+        defaults = RunOptions.defaults(given) | declared | chosen.defaults(source.spec, given)
         if chosen.own:  # the built-in agents' presets were checked when they were written
             defaults = options.check(defaults, PresetOptions, chosen.options, *SHARED)
-        merged = defaults | given | options.values(env_options) | {"backend": source.backend}
+        merged = defaults | given | options.values(env_options)
         if not given.keys() & set(BUDGETS):
             merged["steps"] = merged.get("steps") or merged.get("default_steps", PresetOptions.default_steps)
         run, config = options.build(RunOptions, merged), options.build(chosen.options, merged)

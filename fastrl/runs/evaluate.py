@@ -13,12 +13,24 @@ from fastrl.envs.base import BatchedEnv
 from fastrl.errors import RunError
 
 MOST_ENVS = 256
+_SAMPLED_ROWS = 16
 
 
 @dataclasses.dataclass(frozen=True)
 class Episodes:
+    """The outcomes of some greedy episodes."""
+
     returns: np.ndarray
     info: dict[str, np.ndarray]  # for each key of `info=`, its value at the end of each episode, or NaN
+    steps: int = 0
+    calls: int = 0  # to the env, each of which steps all the episodes that are still going
+    sample: tuple[Tensor, Tensor | None] | None = None  # a few of their observations, and the masks of those
+
+    def joined(self, more: "Episodes") -> "Episodes":
+        """Returns these episodes and `more` together."""
+        info = {key: np.concatenate([values, more.info[key]]) for key, values in self.info.items()}
+        returns = np.concatenate([self.returns, more.returns])
+        return Episodes(returns, info, self.steps + more.steps, self.calls + more.calls, more.sample)
 
     def info_means(self) -> dict[str, float]:
         """Returns the mean of each key over the episodes that gave it."""
@@ -41,6 +53,7 @@ def evaluate(
     """
     returns = torch.zeros(episodes, dtype=torch.float64, device=env.device)
     info = returns.new_full((episodes, len(env.info_keys)), math.nan)
+    steps, calls, seen, seen_masks = 0, 0, [], []
     for first in range(0, episodes, env.num_envs):
         rows = torch.arange(min(env.num_envs, episodes - first), device=env.device)
         obs, scores = env.reset()[rows], returns[first:]
@@ -49,6 +62,10 @@ def evaluate(
         for _ in range(step_limit):
             if cancelled():
                 return None
+            steps, calls = steps + len(rows), calls + 1
+            if not calls & (calls - 1):  # at each power of two
+                seen.append(obs[:_SAMPLED_ROWS].clone())
+                seen_masks += [] if mask is None else [mask[:_SAMPLED_ROWS].clone()]
             step = env.step_rows(greedy(actor, obs, mask), rows)
             obs, mask = step.obs, env.action_mask
             scores.index_add_(0, rows, step.reward.double())
@@ -65,4 +82,6 @@ def evaluate(
                 f"An evaluation episode of {env.spec.name} had not ended after {step_limit:,} steps. Give the env a "
                 "time limit (--env-kwargs max_episode_steps=N), or raise --eval-step-limit."
             )
-    return Episodes(returns.cpu().numpy(), dict(zip(env.info_keys, info.cpu().numpy().T, strict=True)))
+    by_key = dict(zip(env.info_keys, info.cpu().numpy().T, strict=True))
+    sample = torch.cat(seen), torch.cat(seen_masks) if seen_masks else None
+    return Episodes(returns.cpu().numpy(), by_key, steps, calls, sample)

@@ -7,12 +7,16 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
+
 from fastrl.agents.api import Actor, Agent, Context
+from fastrl.config.run import FEWEST_FOR_A_TARGET
 from fastrl.errors import UsageError
 from fastrl.runs.build import build_actor
-from fastrl.runs.config import Settings
-from fastrl.runs.evaluate import MOST_ENVS, evaluate
+from fastrl.runs.config import Settings, reaches
+from fastrl.runs.evaluate import MOST_ENVS, Episodes, evaluate
 from fastrl.runs.policy_file import SavedPolicy
+from fastrl.runs.schedule import Schedule, Spent
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +26,13 @@ class Score:
     steps: int = -1  # of training, when it was made
     mean_return: float = math.nan
     info: dict[str, float] = dataclasses.field(default_factory=dict)
+    episodes: int = FEWEST_FOR_A_TARGET
+    deviation: float = 0.0  # of one episode's return
+
+    @classmethod
+    def of(cls, played: Episodes, steps: int) -> "Score":
+        returns = played.returns
+        return cls(steps, float(returns.mean()), played.info_means(), len(returns), float(returns.std()))
 
 
 class Evaluator:
@@ -32,6 +43,7 @@ class Evaluator:
         self.latest = self.best = Score()
         self.unsaved_best: dict[str, Any] | None = None  # the actor's state
         self._env_at_best: dict[str, Any] | None = None  # replays the episodes on which the best was judged
+        self.sample: tuple[Tensor, Tensor | None] | None = None  # of the latest evaluation's observations and masks
         self.env = None
         run, source = settings.run, settings.eval_source
         if source is not settings.source or not source.single_instance:
@@ -45,26 +57,49 @@ class Evaluator:
                     f"Evaluation needs envs of its own. {error} To evaluate on the training env, use --single-instance."
                 ) from error
             self.env.reset()  # some backends build on their first reset, and that is start-up
+        self.schedule = Schedule(settings, self.env or agent.env)
 
-    def run(self, scheduled: bool, cancelled: Callable[[], bool]) -> bool:
+    def run(self, episodes: int, scheduled: bool, cancelled: Callable[[], bool], confirming: Callable[[], Any]) -> bool:
         """Evaluates the agent's policy. Returns False if it was cancelled.
 
         An evaluation that an unbroken run would not have made, or that did not end, leaves no trace in the later ones.
+
+        Args:
+            episodes: How many to play.
+            scheduled: Whether it is a periodic one. With `eval_share`, one that reaches the target must be confirmed.
+            cancelled: Asked before each step.
+            confirming: Called as a confirmation begins.
         """
-        actor, score = self.agent.actor, None
+        run, actor, played = self.settings.run, self.agent.actor, None
         actor_before, env_before = copy.deepcopy((actor.state_dict(), self._env_state()))
         try:
-            score = self._score(actor, self.agent.env.steps, cancelled)
+            first = self._play(actor, episodes, cancelled)
+            if first and scheduled and run.eval_share and reaches(first.returns.mean(), run.target_return):
+                confirming()
+                played = self._confirm(cancelled)
+            else:
+                played = first
         finally:
-            if score is None or not scheduled:
+            if played is None or not scheduled:
                 actor.load_state_dict(actor_before)
                 self._load_env(env_before)
-        if score is None:
+        if not (first and played):
             return False
-        self.latest = score
-        if not score.mean_return <= self.best.mean_return:
-            self.best, self.unsaved_best, self._env_at_best = score, actor_before, env_before
+        if scheduled:
+            self.schedule.charge(first)
+        self.latest, self.sample = Score.of(played, self.agent.env.steps), played.sample
+        if not self.latest.mean_return <= self.best.mean_return:
+            self.best, self.unsaved_best, self._env_at_best = self.latest, actor_before, env_before
         return True
+
+    def _confirm(self, cancelled: Callable[[], bool]) -> Episodes | None:
+        """Plays fresh episodes, because among many evaluations one will reach the target by luck."""
+        played = None
+        while episodes := self.schedule.episodes_to_confirm(played):
+            if (more := self._play(self.agent.actor, episodes, cancelled)) is None:
+                return None
+            played = played.joined(more) if played else more
+        return played
 
     def judge_again(self, best: SavedPolicy) -> None:
         """Scores the best policy anew, as the env may have changed. An unchanged compiled env gives the same score."""
@@ -72,14 +107,14 @@ class Evaluator:
         actor.load_state_dict(best.actor)
         now = copy.deepcopy(self._env_state())
         self._load_env(self._env_at_best)
-        self.best, self.unsaved_best = self._score(actor, self.best.steps, bool) or Score(), copy.deepcopy(best.actor)
+        played = self._play(actor, self.settings.run.eval_episodes, bool)
+        assert played
+        self.best, self.unsaved_best = Score.of(played, self.best.steps), copy.deepcopy(best.actor)
         self._load_env(now)
 
-    def _score(self, actor: Actor, steps: int, cancelled: Callable[[], bool]) -> Score | None:
-        run = self.settings.run
+    def _play(self, actor: Actor, episodes: int, cancelled: Callable[[], bool]) -> Episodes | None:
         with contextlib.nullcontext(self.env) if self.env else self.agent.lend_env() as env:
-            episodes = evaluate(actor, env, run.eval_episodes, run.eval_step_limit, cancelled)
-        return None if episodes is None else Score(steps, float(episodes.returns.mean()), episodes.info_means())
+            return evaluate(actor, env, episodes, self.settings.run.eval_step_limit, cancelled)
 
     def _env_state(self) -> dict[str, Any] | None:
         return self.env.state_dict() if self.env else None
@@ -90,7 +125,8 @@ class Evaluator:
 
     def state_dict(self) -> dict[str, Any]:
         scores = {"latest": dataclasses.asdict(self.latest), "best": dataclasses.asdict(self.best)}
-        return scores | {"eval_env": self._env_state(), "env_at_best": self._env_at_best}
+        envs = {"eval_env": self._env_state(), "env_at_best": self._env_at_best}
+        return scores | envs | {"spent": dataclasses.asdict(self.schedule.spent)}
 
     def load_state_dict(self, state: dict[str, Any], same_env: bool) -> None:
         """With another env than before, the saved episodes mean nothing and the latest score no longer holds."""
@@ -99,6 +135,7 @@ class Evaluator:
             self.latest, self.best = Score(steps, latest), Score(steps, best)
         else:
             self.latest, self.best = Score(**state["latest"]), Score(**state["best"])
+            self.schedule.spent = Spent(**state["spent"])
         if same_env:
             self._load_env(state["eval_env"])
             self._env_at_best = copy.deepcopy(state.get("env_at_best"))

@@ -4,20 +4,25 @@ import contextlib
 import dataclasses
 import functools
 import math
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from fastrl.agents.api import Agent, Context
 from fastrl.backend import machine
+from fastrl.config.run import FEWEST_FOR_A_TARGET
 from fastrl.errors import Diverged, UsageError
 from fastrl.runs import archive, policy_file
 from fastrl.runs.clock import Clock
 from fastrl.runs.config import Settings, reaches
+from fastrl.runs.diagnosis import Watch
 from fastrl.runs.evaluator import Evaluator, Score
 from fastrl.runs.files import replace_together
 from fastrl.runs.folder import BEST, CHECKPOINT, POLICY, SUMMARY
 from fastrl.runs.reports import Reports
+
+_FIRST_LOOK_SECONDS = 30.0  # of training, before a run that is still going says that it is not learning
 
 
 class AlreadyFinished(UsageError):
@@ -25,6 +30,8 @@ class AlreadyFinished(UsageError):
 
 
 class Loop:
+    """Trains an agent that has been built, and perhaps restored."""
+
     def __init__(self, settings: Settings, context: Context, agent: Agent, evaluator: Evaluator, clock: Clock) -> None:
         self.settings, self.context, self.agent, self.evaluator = settings, context, agent, evaluator
         self.config, self.clock = settings.run, clock
@@ -34,7 +41,10 @@ class Loop:
         self._owed: dict[str, float] | None = None  # the agent's metrics, while their evaluation has not been completed
         self._best_to_judge: policy_file.SavedPolicy | None = None
         self._saved_at: int | None = None  # the steps of the checkpoint on disk
-        self._final_eval_seconds = 0.0
+        self._confirming_seconds = self._last_eval_seconds = 0.0  # the last evaluation's, besides its confirmation
+        self._watch = Watch(agent, evaluator, from_scratch=not settings.run.init)
+        self._next_look, self._warned = _FIRST_LOOK_SECONDS, set[str]()
+        self._diagnosis: tuple[str, str] | None = None  # the kind of trouble that the run ended in, and the message
         self._first_step, self._first_second = 0, 0.0  # where this process took over
 
     def interrupt(self) -> None:
@@ -68,6 +78,8 @@ class Loop:
                         self.save(folder)
                     raise
                 self.save(folder)
+                if self.stopped != "target":
+                    self._diagnosis = self._watch.finding(ended=True)
             except Diverged as error:
                 self.stopped = "error"
                 replace_together(self._best_writer(folder))
@@ -84,17 +96,26 @@ class Loop:
             if self.context.ranks.size > 1:  # the ranks agree on whether to go on before each iteration
                 agent.iterate()
             else:
-                agent.advance(min(next_eval, next_report, next_save, config.steps or math.inf))
+                soon = 2 * agent.env.steps if self._watch.needs_first_return else math.inf
+                agent.advance(min(next_eval, next_report, next_save, config.steps or math.inf, max(1, soon)))
             self.context.phases.enter("loop")
             steps, seconds = agent.env.steps, self.clock.seconds("train")
             self.stopped = self.stopped or self._spent()
-            evaluating = steps >= next_eval or self.stopped in ("steps", "seconds")
-            if evaluating or steps >= next_report or self.stopped:
+            if steps >= min(next_eval, next_report) or self.stopped:
                 metrics = self._metrics()
-                if evaluating:
-                    self._evaluate(metrics, scheduled=steps >= next_eval)
-                self._report(reports, metrics)
+                due = self._episodes_due(metrics) if steps >= next_eval else 0
+                if self.stopped in ("steps", "seconds"):
+                    self._evaluate(config.eval_episodes, metrics if due else None)
+                elif due:
+                    self._evaluate(due, metrics)
+                if due or steps >= next_report or self.stopped:
+                    self._report(reports, metrics)
                 next_eval, next_report = _after(steps, config.eval_every), _after(steps, config.report_every)
+            elif self._watch.needs_first_return:
+                self._watch.observe(self._metrics())
+            if seconds >= self._next_look and not self.stopped:
+                self._next_look = 2 * seconds
+                self._warn_once(self._watch.finding(ended=False))
             if reports.progress.due() or self.stopped:
                 row = self._counters() | self._scores(self.evaluator.latest) | self._metrics()
                 reports.progress.show(row, self._fraction())
@@ -110,22 +131,35 @@ class Loop:
                 self.evaluator.judge_again(self._best_to_judge)
             self._best_to_judge = None
         if (metrics := self._owed) is not None:
-            self._evaluate(metrics, scheduled=True)
+            self._evaluate(self._episodes_due(metrics) or self.config.eval_episodes, metrics)
             self._report(reports, metrics)
         if self.agent.env.steps and (self._spent() or self._reached_target()):
             if self.evaluator.latest.steps != self.agent.env.steps:
-                self._evaluate(None, scheduled=False)
+                self._evaluate(self.config.eval_episodes, None)
             self.stopped = self.stopped or ("target" if self._reached_target() else self._spent())
 
-    def _evaluate(self, metrics: dict[str, float] | None, scheduled: bool) -> None:
+    def _episodes_due(self, metrics: dict[str, float]) -> int:
+        env, length = self.agent.env, metrics.get("length_mean", math.nan)
+        return self.evaluator.schedule.episodes_due(env.steps, length if length > 0 else env.steps / env.num_envs)
+
+    def _evaluate(self, episodes: int, owed: dict[str, float] | None) -> None:
+        """A periodic evaluation passes the metrics of its report, which a resumed run needs if it is cut short."""
         self.agent.check()  # a policy that has diverged must not become the best
-        self._owed, before = metrics if scheduled else None, self.clock.seconds("eval")
+        self._owed, marks = owed, []
+
+        def mark() -> None:
+            marks.append(self.clock.seconds("eval"))
+
+        mark()
         with self.clock.counting("eval"):
-            completed = self.evaluator.run(scheduled, lambda: self._signalled)
+            completed = self.evaluator.run(episodes, owed is not None, lambda: self._signalled, confirming=mark)
+        mark()
+        self._last_eval_seconds = marks[1] - marks[0]
+        self._confirming_seconds += marks[-1] - marks[1]
         if not completed:
             self.stopped = "signal"
             return
-        self._owed, self._final_eval_seconds = None, self.clock.seconds("eval") - before
+        self._owed = None
         if self._reached_target():
             self.stopped = "target"
 
@@ -133,11 +167,24 @@ class Loop:
         latest = self.evaluator.latest
         scores = self._scores(latest if latest.steps == self.agent.env.steps else Score())
         row = self._counters() | scores | metrics
+        self._watch.observe(metrics)
         reports.add(row)
         if self._owed is None:  # otherwise a resumed run replaces this row by one with its evaluation
             self.rows = reports.metrics.rows
         if reports.callback_stops(row):
             self.stopped = self.stopped or "callback"
+
+    def _warn_once(self, finding: tuple[str, str] | None) -> None:
+        if finding and finding[0] not in self._warned:
+            self._warned.add(finding[0])
+            warnings.warn(finding[1], stacklevel=2)
+
+    def warn_if_nothing_was_learned(self) -> None:
+        """Call it when the run's files are complete, since a warning may have been made an error."""
+        if not self.agent.updates and self.stopped in ("steps", "seconds"):
+            message = f"the budget ended after {self.agent.env.steps:,} steps, before the first update"
+            self._warn_once(("no update", f"Nothing was learned: {message}. Give more --{self.stopped}."))
+        self._warn_once(self._diagnosis)
 
     def _going_on(self) -> bool:
         """Any rank can stop them all, and the others only do so on a signal."""
@@ -155,7 +202,8 @@ class Loop:
         return "seconds" if self._out_of_time() else None
 
     def _reached_target(self) -> bool:
-        return reaches(self.evaluator.latest.mean_return, self.config.target_return)
+        latest = self.evaluator.latest
+        return latest.episodes >= FEWEST_FOR_A_TARGET and reaches(latest.mean_return, self.config.target_return)
 
     def _fraction(self) -> float | None:
         spent = ((self.agent.env.steps, self.config.steps), (self.clock.seconds("train"), self.config.seconds))
@@ -189,13 +237,15 @@ class Loop:
             **self._counters(),
             "startup_seconds": self.clock.seconds("startup"),
             "eval_seconds": self.clock.seconds("eval"),
-            "final_eval_seconds": self._final_eval_seconds,
+            "final_eval_seconds": self._last_eval_seconds + self._confirming_seconds,
+            "eval_episodes": latest.episodes if latest.steps >= 0 else 0,
             "eval_return": _or_none(latest.mean_return),
             "eval_info": {key: _or_none(latest.info.get(key, math.nan)) for key in keys},
             "best_eval_return": _or_none(best.mean_return),
             "best_eval_info": {key: _or_none(best.info.get(key, math.nan)) for key in keys},
             "reached_target": self._reached_target(),
             "stopped_by": self.stopped,
+            "diagnosis": self._diagnosis and self._diagnosis[1],
             "backend": self.config.backend,
             "device": self.context.backend.device.type,
             "precision": self.agent.precision,
@@ -212,7 +262,9 @@ class Loop:
             "rows": self.rows,
             "owed": self._owed,
             "seconds": {account: self.clock.seconds(account) for account in self.clock.totals},
-            "final_eval_seconds": self._final_eval_seconds,
+            "last_eval_seconds": self._last_eval_seconds,
+            "confirming_seconds": self._confirming_seconds,
+            "watch": self._watch.state_dict(),
         }
         state = {"settings": table, "spec": dataclasses.asdict(spec), "loop": loop, "agent": self.agent.state_dict()}
         latest = functools.partial(policy_file.write, table=table, spec=spec, actor=self.agent.actor.state_dict())
@@ -232,11 +284,14 @@ class Loop:
         self.agent.load_state_dict(state["agent"])
         self.evaluator.load_state_dict(loop, same_env)
         self.rows, self._owed = loop["rows"], loop.get("owed")
-        self._final_eval_seconds = loop.get("final_eval_seconds", 0.0)
+        self._last_eval_seconds = loop.get("last_eval_seconds", 0.0)
+        self._confirming_seconds = loop.get("confirming_seconds", 0.0)
+        self._watch.load_state_dict(loop.get("watch") if same_env else None)
         for account, seconds in loop["seconds"].items():
             self.clock.totals[account] += seconds
         self._saved_at = self._first_step = self.agent.env.steps
         self._first_second = self.clock.seconds("train")
+        self._next_look += self._first_second
 
     def restore_best(self, best: policy_file.SavedPolicy, judge_again: bool) -> None:
         """Takes the score of the best policy on disk, which may be newer than the checkpoint, as the one to beat."""

@@ -25,8 +25,9 @@ class SavedRun:
 
 def read(folder: Path, settings: Settings) -> SavedRun:
     """Returns the saved state of a run, and refuses settings or spaces that it cannot go on with."""
+    state = archive.load(folder / CHECKPOINT, "checkpoint") if (folder / CHECKPOINT).exists() else None
     best = policy_file.read(folder / BEST) if (folder / BEST).exists() else None
-    if not (folder / CHECKPOINT).exists():
+    if state is None:
         if (folder / POLICY).exists() or (best and not best.score):
             raise UsageError(
                 f"{folder} has no {CHECKPOINT}, so it cannot be resumed, and starting again would overwrite its "
@@ -35,7 +36,6 @@ def read(folder: Path, settings: Settings) -> SavedRun:
         if best:
             _require_same_spaces(best.spec, settings, folder)
         return SavedRun(None, best, same_env=False)
-    state = archive.load(folder / CHECKPOINT, "checkpoint")
     configs = (*SHARED, settings.family.options)
     then, now = to_table(earlier.completed(from_table(state["settings"]), *configs)), settings.table()
     for name in options.fields(*configs).keys() - {*options.marked("resumable", *configs), *UNSAVED}:

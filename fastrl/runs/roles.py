@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -65,12 +64,7 @@ def lead(settings: Settings, ranks: Ranks, clock: Clock, callback: Callback | No
             summary = loop.summary()
             home.write_summary(summary)
     ranks.from_leader((home.path, summary))
-    if not summary["updates"] and summary["stopped_by"] in ("steps", "seconds"):
-        warnings.warn(
-            f"Nothing was learned: the budget ended after {summary['env_steps']:,} steps, before the first update. "
-            f"Give more --{summary['stopped_by']}.",
-            stacklevel=4,
-        )
+    loop.warn_if_nothing_was_learned()
     return Ending(home.path, summary, caught)
 
 

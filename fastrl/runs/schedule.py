@@ -1,0 +1,110 @@
+"""Decides which periodic evaluations a run can afford, and how many episodes each plays.
+
+It counts steps and never reads the clock, so a seed gives the same evaluations on every machine. What a step costs is
+known only roughly, so an evaluation must be affordable with both the cheapest and the dearest likely env.
+"""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from fastrl.envs.base import BatchedEnv
+from fastrl.runs.config import Settings
+from fastrl.runs.evaluate import Episodes
+
+_HEAD_START = 4e6  # microseconds of training that count as done from the start, so that a short run skips nothing
+_LONGEST_CONFIRMATION = 2e6  # microseconds, beyond which no further round is begun
+_MOST_ROUNDS = 5
+
+
+class Costs(NamedTuple):
+    """Rough times in microseconds."""
+
+    call: float  # for Python to act and step once, however few envs are playing
+    cheapest_step: float  # of one env, with the policy's forward pass
+    dearest_step: float
+    learning: float  # the least that the agent adds to each step of training
+
+
+def costs_of(settings: Settings, on_gpu: bool) -> Costs:
+    """Returns the costs for the run's backend, kind of env and agent."""
+    source = settings.eval_source
+    images = source.spec.kind not in ("vector", "grid")
+    physics = not source.spec.action_groups and source.spec.shape[0] >= 5
+    step = {
+        "native": (3, 100) if images else (0.05, 3 if source.spec.kind == "vector" else 10),
+        "envpool": (200, 500) if images else (10, 300) if physics else (3, 100),
+    }.get(source.backend, (10, 2000))
+    learning = {"es": 0, "ppo": 0.7, "trpo": 1}.get(settings.agent, 2.5)
+    return Costs(400 if images or on_gpu else 60, *step, learning * (40 if images else 1))
+
+
+@dataclasses.dataclass
+class Spent:
+    """The work of the periodic evaluations so far."""
+
+    calls: int = 0
+    steps: int = 0
+    mean_length: float = 0.0  # of the episodes of the latest one
+    longest: int = 0
+
+
+class Schedule:
+    """With `eval_share` 0, every evaluation is made in full and none is confirmed."""
+
+    def __init__(self, settings: Settings, env: BatchedEnv) -> None:
+        self.run, self.env, self.spent = settings.run, env, Spent()
+        self.costs = costs_of(settings, env.device.type != "cpu")
+        # Where each call costs more than all its steps, or steps every env anyway, fewer episodes would save nothing.
+        self._fewer_pays = settings.eval_source.backend != "native" and env.rows_are_independent
+
+    def episodes_due(self, steps: int, training_length: float) -> int:
+        """Returns how many episodes to play after `steps` of training, or 0 to skip this evaluation.
+
+        `training_length` is the mean length of the training episodes, which is the best guess for the first one.
+        """
+        run, spent, episodes = self.run, self.spent, self.run.eval_episodes
+        if not run.eval_share:
+            return episodes
+        length = spent.mean_length or min(max(1.0, training_length), run.eval_step_limit)
+        if run.eval_quick and self._fewer_pays:  # few enough to afford an evaluation after each eighth of the run
+            fitting = int(run.eval_share * max(run.eval_every, steps / 8) / length)
+            episodes = min(episodes, max(fitting, 5 if run.target_return is None else 2))
+        calls = (spent.longest or length) * math.ceil(episodes / self.env.num_envs)
+        calls, played = spent.calls + calls, spent.steps + self._stepped(calls, episodes * length)
+        affordable = (
+            calls * self.costs.call + played * step
+            <= run.eval_share * (_HEAD_START + steps * (step + self.costs.learning))
+            for step in (self.costs.cheapest_step, self.costs.dearest_step)
+        )
+        return episodes if all(affordable) else 0
+
+    def charge(self, played: Episodes) -> None:
+        """Counts the work of a periodic evaluation."""
+        spent, episodes = self.spent, len(played.returns)
+        spent.calls += played.calls
+        spent.steps += int(self._stepped(played.calls, played.steps))
+        spent.mean_length = played.steps / episodes
+        spent.longest = played.calls // math.ceil(episodes / self.env.num_envs)
+
+    def episodes_to_confirm(self, played: Episodes | None) -> int:
+        """Takes the fresh episodes played so far to confirm the target. Returns how many more to play, if any.
+
+        A target needs at least `eval_episodes` of them. While their mean is within a standard error of it, and rounds
+        are cheap, more are played. A policy that is clearly short of it is given up early.
+        """
+        episodes, target = self.run.eval_episodes, self.run.target_return
+        if played is None:
+            return episodes // 4 if self._fewer_pays else episodes
+        count = len(played.returns)
+        margin, error = played.returns.mean() - target, np.std(played.returns, ddof=1) / math.sqrt(count)
+        if count < episodes:
+            return 0 if margin < -error - 1e-6 * abs(target or 0) else episodes - count
+        cost = played.calls * self.costs.call + self._stepped(played.calls, played.steps) * self.costs.dearest_step
+        undecided = abs(margin) < error and count < _MOST_ROUNDS * episodes and cost < _LONGEST_CONFIRMATION
+        return episodes if undecided else 0
+
+    def _stepped(self, calls: float, steps: float) -> float:
+        return steps if self.env.rows_are_independent else calls * self.env.num_envs
