@@ -111,9 +111,9 @@ def replay_gigabytes(num_envs):
 
     def fill(capacity):
         layout = Layout.of(spec, num_envs, capacity, n_step=3)
-        storage, sampler = (Storage(spec, layout, 1, 0.99, CPU), RankSampler(layout.slots))
+        storage, sampler = (Storage(spec, layout, 0.99, CPU), RankSampler(layout.slots))
         for _ in range(layout.rows):
-            storage.add(action, flags[:, None], step)
+            storage.add(action, step)
         sampler.insert(storage.drawable.nonzero()[:, 0])
         assert len(sampler) >= capacity
 
@@ -127,7 +127,7 @@ def replay_gigabytes(num_envs):
 def checkpoint_cost(figure):
     """Of saving 1,000,000 Atari steps: the "seconds" to reach the disk, or the growth of resident memory in "MB"."""
     spec = find("Pong-v5").spec
-    storage = Storage(spec, Layout.of(spec, 64, 1_000_000, n_step=3), 1, 0.99, CPU)
+    storage = Storage(spec, Layout.of(spec, 64, 1_000_000, n_step=3), 0.99, CPU)
     storage.frame.fill_(1)
     storage.cursor.fill_(storage.layout.rows)
     with tempfile.TemporaryDirectory() as folder:

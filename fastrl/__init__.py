@@ -12,6 +12,7 @@ from fastrl.errors import Diverged, RunError, UsageError
 
 if TYPE_CHECKING:
     from fastrl.agents.api import Actor, Agent, Context
+    from fastrl.agents.dqn.losses import QBatch
     from fastrl.config.options import option
     from fastrl.config.presets import preset
     from fastrl.envs.compiled import CompiledEnv
@@ -30,6 +31,7 @@ __all__ = [
     "Diverged",
     "EvolutionStrategy",
     "Policy",
+    "QBatch",
     "Run",
     "RunError",
     "UsageError",
@@ -55,6 +57,7 @@ _HOMES = {
     "Actor": "agents.api",
     "Agent": "agents.api",
     "Context": "agents.api",
+    "QBatch": "agents.dqn.losses",
     "option": "config.options",
     "preset": "config.presets",
 }

@@ -49,6 +49,7 @@ class Keywords(TypedDict, total=False):
     net: Literal["mlp", "fruit", "nature", "compact", "mixed", "linear", "conv-lstm"] | Callable[..., Any]
     hidden: Sequence[int] | int
     dueling: bool
+    quantiles: Count
     heads: Count
     separate: bool
     prior_scale: float
@@ -56,8 +57,12 @@ class Keywords(TypedDict, total=False):
     normalize: bool
     gamma: float
     n_step: Count
+    gamma_start: float
+    n_step_start: Count
+    horizon_steps: Count
     double: bool
-    loss: Literal["huber", "squared"]
+    loss: Literal["huber", "squared"] | Callable[..., Any]
+    scale_rewards: bool
     clip_rewards: bool
     life_loss: bool
     target_every: Count
@@ -82,6 +87,7 @@ class Keywords(TypedDict, total=False):
     epsilon_start: float
     epsilon_end: float
     epsilon_steps: Count
+    epsilon_waits: bool
     overlap: bool
     activation: Literal["relu", "tanh", "selu"]
     log_std: float

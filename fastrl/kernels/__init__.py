@@ -64,6 +64,14 @@ def inline(function: Function) -> Function:
     return numba.njit(function, inline="always", error_model="numpy")
 
 
+def entry_point(kernel: Any, *arguments: Any) -> Function:
+    """Returns a kernel compiled for arguments like these, to be called without checking their types again.
+
+    numba takes about a microsecond to tell the type of each array in a named tuple.
+    """
+    return kernel.compile(tuple(map(numba.typeof, arguments)))
+
+
 @functools.cache
 def _workers(pid: int) -> ThreadPoolExecutor:
     """Threads do not survive a fork, so each process has its own pool. It starts them on demand, so calls may nest."""

@@ -26,7 +26,7 @@ def _now(_: Any) -> Any:
 
 @helper
 def lap(laps: np.ndarray, phase: int) -> None:
-    """Charges the time since the last lap to `phase`. The first lap after the array was zeroed only starts the clock."""
+    """Charges the time since the last lap to `phase`. The first lap after zeroing only starts the clock."""
     if len(laps):
         now = _now()
         laps[phase] += now - laps[-1] if laps[-1] else 0

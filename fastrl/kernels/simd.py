@@ -180,6 +180,21 @@ def copy(_: Any, target: Any, source: Any) -> Any:
 
 
 @intrinsic
+def copy_items(_: Any, target: Any, at: Any, source: Any, start: Any, count: Any) -> Any:
+    """Copies `count` items between contiguous arrays, from and to positions that count items from the start."""
+    if target.layout != "C" or source.layout != "C" or target.dtype != source.dtype:
+        return None
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        emit = Emitter(context, builder)
+        to, of = emit.array(target, args[0]), emit.array(source, args[2])
+        places = builder.gep(to.data, [args[1]]), builder.gep(of.data, [args[3]])
+        cgutils.raw_memcpy(builder, *places, args[4], to.itemsize)
+
+    return types.none(target, types.intp, source, types.intp, types.intp), generate
+
+
+@intrinsic
 def prefetch(_: Any, array: Any, index: Any) -> Any:
     """Starts to bring `array[index]` into cache. An index out of range does no harm."""
 

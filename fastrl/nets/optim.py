@@ -12,7 +12,7 @@ from fastrl.backend import Backend
 from fastrl.kernels import lean_kernel
 
 _DECAYS = {"adam": (0.9, 0.999), "rmsprop": (0.0, 0.95)}
-_LR, _STEPS, _SKIPPED = range(3)
+LR, STEPS, SKIPPED = range(3)
 
 
 class Rule(NamedTuple):
@@ -95,12 +95,12 @@ def step(optimizer: OptimizerArrays) -> None:
     for i in range(len(grad)):
         total += grad[i] * grad[i]
     if not np.isfinite(total):
-        scalars[_SKIPPED] += 1
+        scalars[SKIPPED] += 1
         return
-    scalars[_STEPS] += 1
+    scalars[STEPS] += 1
     scale, limit = f32(min(1.0, clip_norm / (math.sqrt(total) + 1e-6))), f32(clip_value)
-    correction = math.sqrt(1 - debias * square_decay ** scalars[_STEPS])
-    rate, floor = f32(scalars[_LR] * correction / (1 - debias * decay ** scalars[_STEPS])), f32(eps * correction)
+    correction = math.sqrt(1 - debias * square_decay ** scalars[STEPS])
+    rate, floor = f32(scalars[LR] * correction / (1 - debias * decay ** scalars[STEPS])), f32(eps * correction)
     pull, square_pull, tiny = f32(1 - decay), f32(1 - square_decay), f32(1e-30)
     for i in range(len(params)):
         g = min(max(grad[i] * scale, -limit), limit)

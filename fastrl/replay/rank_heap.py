@@ -6,9 +6,9 @@ comparison orders two entries and a full sort is a plain integer sort.
 
 import numpy as np
 
-from fastrl.kernels import inline, kernel
+from fastrl.kernels import exact_kernel, inline
 from fastrl.kernels.simd import prefetch
-from fastrl.replay.sampler import Sampler
+from fastrl.replay.sampler import SIZE, UNSORTED, Sampler
 
 _SLOT = 0xFFFFFFFF
 
@@ -20,32 +20,32 @@ class RankSampler(Sampler):
     the last sort as there are filled slots.
     """
 
-    _STATE = ("heap", "position", "unsorted")
+    _STATE = ("heap", "position")
 
     def __init__(self, capacity: int, alpha: float = 0.7, seed: int = 0, *, auto_sort: bool = True) -> None:
         super().__init__(capacity, alpha, seed)
-        self._auto_sort, self._unsorted = auto_sort, 0
+        self._auto_sort = bool(auto_sort)
         self._heap = np.zeros(capacity, np.int64)
         self._position = np.full(capacity, -1, np.int32)  # of each slot in the heap
         self._mass = np.cumsum(np.arange(1.0, capacity + 1) ** -self.alpha)  # of ranks 1 to i + 1
 
     def sort(self) -> None:
         """Puts the heap in rank order. A descending array is still a heap."""
-        self._heap[: self._size][::-1].sort()
-        _locate(self._heap, self._position, self._size)
-        self._unsorted = 0
+        self._heap[: len(self)][::-1].sort()
+        _locate(self._heap, self._position, len(self))
+        self._counters[UNSORTED] = 0
 
     def _set(self, slots: np.ndarray, errors: np.ndarray) -> None:
-        self._size = _put(self._heap, self._position, self._size, slots, errors)
-        self._unsorted += len(slots)
+        self._counters[SIZE] = put(self._heap, self._position, len(self), slots, errors)
+        self._counters[UNSORTED] += len(slots)
 
     def _clear(self, slots: np.ndarray) -> None:
-        self._size = _delete(self._heap, self._position, self._size, slots)
+        self._counters[SIZE] = delete(self._heap, self._position, len(self), slots)
 
     def _draw(self, offsets: np.ndarray, beta: float, slots: np.ndarray, weights: np.ndarray) -> None:
-        if self._auto_sort and self._unsorted >= self._size:
+        if self._auto_sort and self._counters[UNSORTED] >= len(self):
             self.sort()
-        _pick(self._heap, self._mass[: self._size], offsets, slots, weights)
+        pick(self._heap, self._mass[: len(self)], offsets, slots, weights)
         weights **= self.alpha * beta
 
 
@@ -70,8 +70,8 @@ def _settle(heap: np.ndarray, position: np.ndarray, size: int, hole: int, entry:
     heap[hole], position[entry & _SLOT] = entry, hole
 
 
-@kernel
-def _put(heap: np.ndarray, position: np.ndarray, size: int, slots: np.ndarray, errors: np.ndarray) -> int:
+@exact_kernel
+def put(heap: np.ndarray, position: np.ndarray, size: int, slots: np.ndarray, errors: np.ndarray) -> int:
     for slot in slots:  # so that the batch's cache misses overlap
         for near in ((position[slot] - 1) >> 1, 2 * position[slot] + 1, 4 * position[slot] + 4):
             prefetch(heap, near)
@@ -83,8 +83,8 @@ def _put(heap: np.ndarray, position: np.ndarray, size: int, slots: np.ndarray, e
     return size
 
 
-@kernel
-def _delete(heap: np.ndarray, position: np.ndarray, size: int, slots: np.ndarray) -> int:
+@exact_kernel
+def delete(heap: np.ndarray, position: np.ndarray, size: int, slots: np.ndarray) -> int:
     for slot in slots:
         hole = int(position[slot])
         if hole >= 0:
@@ -94,14 +94,14 @@ def _delete(heap: np.ndarray, position: np.ndarray, size: int, slots: np.ndarray
     return size
 
 
-@kernel
+@exact_kernel
 def _locate(heap: np.ndarray, position: np.ndarray, size: int) -> None:
     for i in range(size):
         position[heap[i] & _SLOT] = i
 
 
-@kernel
-def _pick(heap: np.ndarray, mass: np.ndarray, offsets: np.ndarray, slots: np.ndarray, ratios: np.ndarray) -> None:
+@exact_kernel
+def pick(heap: np.ndarray, mass: np.ndarray, offsets: np.ndarray, slots: np.ndarray, ratios: np.ndarray) -> None:
     """Inverts the power law by bisection, the whole batch in step. `ratios` gets each rank over the largest drawn."""
     stratum, span = mass[-1] / len(slots), len(mass)
     for i in range(len(slots)):

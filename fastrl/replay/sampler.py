@@ -9,16 +9,17 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from fastrl.kernels import kernel
+from fastrl.kernels import exact_kernel
 
 _LARGEST_ERROR = float(np.finfo(np.float32).max)
+SIZE, LARGEST, UNSORTED = range(3)  # filled slots, the largest error so far, and priorities written since a sort
 _INT64, _NO_ERRORS = np.dtype(np.int64), np.empty(0)
 
 
 class Sampler(ABC):
     """Draws among the slots `0..capacity-1` that hold something. A call that raises changes nothing."""
 
-    _STATE: tuple[str, ...]  # the attributes that make up the state
+    _STATE: tuple[str, ...]  # the arrays that make up the state
 
     def __init__(self, capacity: int, alpha: float, seed: int) -> None:
         if not 1 <= operator.index(capacity) < 2**31:
@@ -27,11 +28,10 @@ class Sampler(ABC):
             raise ValueError(f"alpha must be from 0 to 4, not {alpha}")
         self.capacity, self.alpha = int(capacity), float(alpha)
         self._rng = np.random.default_rng(seed)
-        self._size = 0
-        self._largest = 0.0  # of all the errors so far
+        self._counters = np.zeros(3)
 
     def __len__(self) -> int:
-        return self._size
+        return int(self._counters[SIZE])
 
     def update(self, indices: ArrayLike, td_errors: ArrayLike) -> None:
         """Sets priorities from TD errors, filling slots that were empty. Of repeated indices the last counts."""
@@ -41,22 +41,22 @@ class Sampler(ABC):
         largest = self._check(slots, errors)
         if not largest <= _LARGEST_ERROR:
             raise ValueError(f"TD errors must be finite in float32, but one is {largest}")
-        self._largest = max(self._largest, largest)
+        self._counters[LARGEST] = max(self._counters[LARGEST], largest)
         self._set(slots, errors)
 
     def insert(self, indices: ArrayLike) -> None:
         """Fills slots at the largest priority so far, or at 1 before there is any."""
         self._check(slots := _integers(indices), _NO_ERRORS)
-        self._set(slots, np.full(len(slots), self._largest or 1.0))
+        self._set(slots, np.full(len(slots), self._counters[LARGEST] or 1.0))
 
     def remove(self, indices: ArrayLike) -> None:
-        """Empties slots."""
+        """Empties the slots that `indices` names."""
         self._check(slots := _integers(indices), _NO_ERRORS)
         self._clear(slots)
 
     def sample(self, batch_size: int, beta: float = 0.5) -> tuple[np.ndarray, np.ndarray]:
-        """One slot from each of `batch_size` equal strata, with weights (N * P) ** -beta over the batch's largest."""
-        if not self._size:
+        """Returns a slot from each of `batch_size` equal strata, and weights (N * P) ** -beta over their largest."""
+        if not len(self):
             raise ValueError("cannot sample: every slot is empty")
         if batch_size < 1 or not 0 <= beta < math.inf:
             raise ValueError(f"batch_size must be positive and beta at least 0, not {batch_size} and {beta}")
@@ -82,17 +82,18 @@ class Sampler(ABC):
         """Fills `slots` and `weights`. Draw `i` lies `offsets[i]` of the way through its stratum."""
 
     def state_dict(self) -> dict[str, Any]:
-        state = {name: getattr(self, f"_{name}") for name in ("size", "largest", *self._STATE)}
-        tensors = {name: torch.from_numpy(value) for name, value in state.items() if isinstance(value, np.ndarray)}
-        return state | tensors | {"rng": self._rng.bit_generator.state}
+        """Returns the live state, as tensors and JSON values."""
+        size, largest, unsorted = self._counters.tolist()
+        arrays = {name: torch.from_numpy(getattr(self, f"_{name}")) for name in self._STATE}
+        counters = {"size": int(size), "largest": largest, "unsorted": int(unsorted)}
+        return arrays | counters | {"rng": self._rng.bit_generator.state}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Takes what `state_dict` returned."""
         self._rng.bit_generator.state = state["rng"]
-        for name in ("size", "largest", *self._STATE):
-            if isinstance(state[name], torch.Tensor):
-                getattr(self, f"_{name}")[:] = state[name].numpy()
-            else:
-                setattr(self, f"_{name}", state[name])
+        self._counters[:] = state["size"], state["largest"], state.get("unsorted", 0)
+        for name in self._STATE:
+            getattr(self, f"_{name}")[:] = state[name].numpy()
 
 
 def _integers(indices: ArrayLike) -> np.ndarray:
@@ -104,7 +105,7 @@ def _integers(indices: ArrayLike) -> np.ndarray:
     return slots.astype(np.int64)
 
 
-@kernel
+@exact_kernel
 def _inspect(slots: np.ndarray, capacity: int, errors: np.ndarray) -> tuple[int, float]:
     wrong, largest = -1, 0.0
     for i in range(len(slots)):

@@ -6,16 +6,16 @@ Parents are recomputed from their children, never adjusted, so the total cannot 
 
 import numpy as np
 
-from fastrl.kernels import inline, kernel
+from fastrl.kernels import exact_kernel, inline
 from fastrl.kernels.simd import prefetch
-from fastrl.replay.sampler import Sampler
+from fastrl.replay.sampler import SIZE, Sampler
 
 _FAN = 8
 _EPSILON = 1e-6
 
 
 class ProportionalSampler(Sampler):
-    """P(i) is proportional to (|td_i| + 1e-6) ** alpha."""
+    """P(i) is proportional to (|td_i| + 1e-6) ** alpha, among `capacity` slots. `seed` fixes the draws."""
 
     _STATE = ("tree",)
 
@@ -31,6 +31,7 @@ class ProportionalSampler(Sampler):
 
     @property
     def total(self) -> float:
+        """The sum of all priorities."""
         return float(self._tree[0].sum())
 
     @property
@@ -39,13 +40,13 @@ class ProportionalSampler(Sampler):
         return self._tree[self._levels[-1] :].ravel()[: self.capacity].copy()
 
     def _set(self, slots: np.ndarray, errors: np.ndarray) -> None:
-        self._size += _write(self._tree, self._levels, slots, errors, self.alpha)
+        self._counters[SIZE] += write(self._tree, self._levels, slots, errors, self.alpha)
 
     def _clear(self, slots: np.ndarray) -> None:
-        self._size += _write(self._tree, self._levels, slots, np.empty(0), self.alpha)
+        self._counters[SIZE] += write(self._tree, self._levels, slots, np.empty(0), self.alpha)
 
     def _draw(self, offsets: np.ndarray, beta: float, slots: np.ndarray, weights: np.ndarray) -> None:
-        _descend(self._tree, self._levels, offsets, slots, weights)
+        descend(self._tree, self._levels, offsets, slots, weights)
         weights **= beta
 
 
@@ -56,8 +57,8 @@ def _row_sum(tree: np.ndarray, at: int) -> float:
     return left + ((tree[row, 4] + tree[row, 5]) + (tree[row, 6] + tree[row, 7]))
 
 
-@kernel
-def _write(tree: np.ndarray, levels: np.ndarray, slots: np.ndarray, errors: np.ndarray, alpha: float) -> int:
+@exact_kernel
+def write(tree: np.ndarray, levels: np.ndarray, slots: np.ndarray, errors: np.ndarray, alpha: float) -> int:
     """Sets leaves from errors, or with no errors empties them. Returns the change in the number of filled ones."""
     grown = 0
     for i in range(len(slots)):
@@ -75,8 +76,8 @@ def _write(tree: np.ndarray, levels: np.ndarray, slots: np.ndarray, errors: np.n
     return grown
 
 
-@kernel
-def _descend(tree: np.ndarray, levels: np.ndarray, mass: np.ndarray, slots: np.ndarray, ratios: np.ndarray) -> None:
+@exact_kernel
+def descend(tree: np.ndarray, levels: np.ndarray, mass: np.ndarray, slots: np.ndarray, ratios: np.ndarray) -> None:
     """Turns offsets within strata (in `mass`, which is used up) into slots, and each one's P_min / P."""
     stratum = _row_sum(tree, 0) / len(slots)
     for i in range(len(slots)):

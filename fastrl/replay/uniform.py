@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from fastrl.kernels import kernel
-from fastrl.replay.sampler import Sampler
+from fastrl.kernels import exact_kernel
+from fastrl.replay.sampler import SIZE, Sampler
 
 
 class UniformSampler(Sampler):
@@ -17,17 +17,17 @@ class UniformSampler(Sampler):
         self._position = np.full(capacity, -1, np.int32)  # of each slot in `_filled`
 
     def _set(self, slots: np.ndarray, errors: np.ndarray) -> None:
-        self._size = _append(self._filled, self._position, self._size, slots)
+        self._counters[SIZE] = append(self._filled, self._position, len(self), slots)
 
     def _clear(self, slots: np.ndarray) -> None:
-        self._size = _delete(self._filled, self._position, self._size, slots)
+        self._counters[SIZE] = delete(self._filled, self._position, len(self), slots)
 
     def _draw(self, offsets: np.ndarray, beta: float, slots: np.ndarray, weights: np.ndarray) -> None:
-        _pick(self._filled, self._size, offsets, slots, weights)
+        pick(self._filled, len(self), offsets, slots, weights)
 
 
-@kernel
-def _append(filled: np.ndarray, position: np.ndarray, size: int, slots: np.ndarray) -> int:
+@exact_kernel
+def append(filled: np.ndarray, position: np.ndarray, size: int, slots: np.ndarray) -> int:
     for slot in slots:
         if position[slot] < 0:
             filled[size], position[slot] = slot, size
@@ -35,8 +35,8 @@ def _append(filled: np.ndarray, position: np.ndarray, size: int, slots: np.ndarr
     return size
 
 
-@kernel
-def _delete(filled: np.ndarray, position: np.ndarray, size: int, slots: np.ndarray) -> int:
+@exact_kernel
+def delete(filled: np.ndarray, position: np.ndarray, size: int, slots: np.ndarray) -> int:
     for slot in slots:
         if position[slot] >= 0:
             size -= 1
@@ -46,8 +46,8 @@ def _delete(filled: np.ndarray, position: np.ndarray, size: int, slots: np.ndarr
     return size
 
 
-@kernel
-def _pick(filled: np.ndarray, size: int, offsets: np.ndarray, slots: np.ndarray, weights: np.ndarray) -> None:
+@exact_kernel
+def pick(filled: np.ndarray, size: int, offsets: np.ndarray, slots: np.ndarray, weights: np.ndarray) -> None:
     for i in range(len(slots)):
         slots[i] = filled[min(int((i + offsets[i]) / len(slots) * size), size - 1)]
         weights[i] = 1

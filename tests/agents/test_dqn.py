@@ -1,123 +1,193 @@
+"""The Q agent as a whole: its schedules, its paths, its state, and what it learns."""
+
 import contextlib
-import math
+import copy
+from typing import ClassVar
 
 import gymnasium
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from gymnasium import spaces
 from torch import tensor
 
 import fastrl
-from fastrl.agents.dqn import maths
-from fastrl.runs.config import resolve
 from tests.replay.test_storage import everything
 from tests.toys import MODES, Counter, agent_of, play, run_until, torch_path, vector
 
 IDLE = {"warmup_steps": 10**9, "n_step": 1}
 
 
-def test_dueling_centres_the_advantages():
-    assert maths.dueling_q(tensor([[1.0, 2, 6, 10]])).tolist() == [[8, 9, 13]]
+class Corridor(fastrl.CompiledEnv):
+    """Action 1 walks on to a prize, where nothing is legal. Of actions 0 and 2, one waits and one cheats for 10."""
+
+    observation_space = spaces.Box(0, 1, (3,))
+    action_space = spaces.Discrete(3)
+    max_episode_steps = 6
+    state: ClassVar = {"place": np.int64, "forbidden": np.int64, "cheated": np.int64}
+    parameters: ClassVar = {"prize": 1.0, "unit": 1.0}
+
+    def reset(self, rng):
+        self.place, self.forbidden, self.cheated = 0, 2 * rng.integers(0, 2), 0
+
+    def step(self, action, rng):
+        cheats = action == self.forbidden
+        self.cheated += cheats
+        self.place += action == 1
+        self.forbidden = 2 * rng.integers(0, 2)
+        return 10.0 * cheats + self.prize * (self.place == 3), self.place == 3
+
+    def observe(self, obs):
+        obs[min(self.place, 2)] = self.unit
+
+    def action_mask(self, mask):
+        mask[self.forbidden] = False
+        if self.place == 3:
+            mask[:] = False
 
 
-def test_one_network_picks_and_the_other_values():
-    select, value = tensor([[[0.0, 1], [1, 0]]] * 2), tensor([[[99.0, 4], [6, 99]]] * 2)
-    assert maths.double_q_targets(tensor([1.0, 2]), tensor([0.5, 0]), select, value).tolist() == [[3, 4], [2, 2]]
+class Coin(Counter):
+    """One step, in which action 1 pays 0 or 20 and action 0 pays 5."""
+
+    def reset(self, **seeding):
+        return super().reset(**seeding)[0] + 1, {}
+
+    def step(self, action):
+        return np.zeros(1, np.float32), 20.0 * self.np_random.integers(2) if action else 5.0, True, False, {}
 
 
-def test_losses_are_masked_and_weighted():
-    errors, mask, weight = tensor([[0.5, -3, 9]]), tensor([[True, True, False]]), tensor([2.0])
-    assert maths.td_loss(errors, mask, weight, huber=True).tolist() == [[0.25, 5, 0]]
-    assert maths.td_loss(errors, mask, weight, huber=False).tolist() == [[0.25, 9, 0]]
+BUSY = {"warmup_steps": 64, "num_envs": 8, "batch_size": 16, "replay_ratio": 5, "capacity": 200, "target_every": 50}
+BUSY |= {"hidden": (8,), "epsilon_steps": 300, "beta_steps": 500, "lr_halving": 400, "lr": 1e-3, "normalize": True}
+BUSY |= {"n_step_start": 4, "n_step": 2, "gamma_start": 0.5, "horizon_steps": 900, "scale_rewards": True}
+VARIANTS = [
+    {"replay": "uniform", "action_mask": True, "epsilon_waits": True},
+    {"replay": "proportional", "heads": 3, "prior_scale": 2, "mask_probability": 0.5, "priority_clip": 0.5},
+    {"replay": "rank", "entry": "td", "heads": 2, "separate": True, "prior_scale": 1, "action_mask": True},
+    {"replay": "rank", "sort_every": 70, "dueling": False, "double": False},
+]
 
 
-def test_the_vote_counts_heads_not_values_and_breaks_ties_at_random():
-    assert maths.vote(tensor([[[0.0, 1, 0], [0, 1, 0], [99, 0, 0]]]), tensor([[0.99, 0, 0]])).tolist() == [1]
-    picks = maths.vote(tensor([[[1.0, 0, 0], [0, 0, 1]]]).repeat(1000, 1, 1), torch.rand(1000, 3)).bincount()
-    assert picks[1] == 0 and 440 < picks[0] < 560
+def learned(agent):
+    state = agent.state_dict()
+    tables = {name: state["replay"][name] for name in ("storage", "columns")}
+    return copy.deepcopy(tables | {name: state[name] for name in ("actor", "learner", "counts", "explorer")})
 
 
-@given(
-    st.fixed_dictionaries(
-        {
-            "dueling": st.booleans(),
-            "double": st.booleans(),
-            "separate": st.booleans(),
-            "heads": st.integers(1, 3),
-            "prior_scale": st.sampled_from([0, 3]),
-            "loss": st.sampled_from(["huber", "squared"]),
-        }
-    )
-)
-def test_the_kernels_update_matches_autograds(options):
-    results, options = [], options | IDLE | {"mask_probability": 0.7, "hidden": (8, 8), "num_envs": 4}
+@pytest.mark.parametrize("options", VARIANTS)
+def test_fused_iterations_equal_stepwise_ones(options):
+    results = []
+    for path in ("fused", "a call for each phase", "a call for each part"):
+        with agent_of("dqn", Corridor, **BUSY, **options) as agent:
+            agent.env.kernel = agent.env.kernel if path == "fused" else None
+            agent._driver = None if path == "a call for each part" else agent._driver
+            while agent.env.steps < 720:
+                agent.advance(720)
+            results.append(learned(agent))
+    assert agent.updates > 150
+    torch.testing.assert_close(results[0], results[1], atol=0, rtol=0)
+    torch.testing.assert_close(results[0], results[2], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("options", VARIANTS[1:3])
+def test_kernels_explore_and_store_as_torch_does(options):
+    results = []
     for path in (contextlib.nullcontext(), torch_path()):
-        with path, agent_of("dqn", "CartPole-v1", **options) as agent:
-            batch = everything(run_until(agent, 100).memory.storage)
-            agent.learner.target.params.mul_(-1.5)
-            errors = agent.learner.update(batch, torch.linspace(0.1, 1, len(batch.slot)))
-            results.append((errors, tensor(float(agent.learner.loss)), agent.actor.online.grad))
-    torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
+        with path, agent_of("dqn", Corridor, **BUSY | options | IDLE) as agent:
+            results.append(learned(run_until(agent, 400)))
+    torch.testing.assert_close(*results)
 
 
-@pytest.mark.parametrize("net", ["mlp", "fruit"])
-def test_only_the_signal_into_the_torso_is_scaled_and_heads_are_averaged_once(net):
-    with agent_of("bootdqn", "Fruit-v0", net=net, dueling=True, heads=3, lr=0, precision="float32", **IDLE) as agent:
-        function, batch = agent.actor, everything(run_until(agent, 300).memory.storage)
-        agent._act(agent._obs)  # evaluates the prior at the newest frames
-        agent.learner.update(batch, torch.ones(len(batch.slot)))
-        module = function.online.module
-        with torch.no_grad():
-            following = function.q(module(batch.next_obs)) + function.prior_q(batch.next_obs)
-            targets = maths.double_q_targets(batch.reward, batch.discount, following, following)
+@pytest.mark.parametrize("options", VARIANTS)
+def test_a_restored_agent_goes_on_exactly(options):
+    options = BUSY | options | {"env_kwargs": {"prize": 300.0}}
+    with agent_of("dqn", Corridor, **options) as first, agent_of("dqn", Corridor, **options) as second:
+        run_until(first, 600).actor.act(torch.eye(3))
+        second.load_state_dict(copy.deepcopy(first.state_dict()))
+        torch.testing.assert_close(learned(run_until(second, 1200)), learned(run_until(first, 1200)), atol=0, rtol=0)
+        assert second.actor.ties.uniform(3).equal(first.actor.ties.uniform(3))
 
-        def scale_signal(out):
-            out.register_hook(lambda grad: grad / math.sqrt(2))
-            return out
 
-        if net == "fruit":
-            module.torso.register_forward_hook(lambda _, __, out: scale_signal(out))
-            out = module(batch.obs)
-        else:
-            out = module(batch.obs, lambda layer, x: layer(scale_signal(x) if layer is module.layers[-1] else x))
-        errors = maths.td_errors(function.q(out) + function.prior_q(batch.obs), batch.action, targets)
-        loss = sum(torch.nn.functional.huber_loss(errors[:, k], torch.zeros(len(errors))) for k in range(3)) / 3
-        expected = torch.autograd.grad(loss, list(module.parameters()))
-        torch.testing.assert_close(function.online.split(function.online.grad), list(expected), atol=1e-6, rtol=1e-3)
+def test_the_prior_is_stored_for_every_frame_also_where_a_resume_cuts_an_episode():
+    options = {"backend": "envpool", "num_envs": 4, "warmup_steps": 40, "env_kwargs": {"max_episode_steps": 7}}
+    with agent_of("bootdqn", "CartPole-v1", **options) as first, agent_of("bootdqn", "CartPole-v1", **options) as agent:
+        agent.load_state_dict(run_until(first, 100).state_dict())
+        batch, function = everything(run_until(agent, 200).replay.storage), agent.actor
+        for slots, obs in ((batch.slot, batch.obs), (batch.next_slot, batch.next_obs)):
+            torch.testing.assert_close(agent.replay.columns["prior"][slots], function.prior_q(function.encode(obs)))
 
 
 @pytest.mark.parametrize("mode", MODES)
 def test_no_reset_row_is_stored_and_a_timeout_bootstraps_from_its_last_observation(either_path, mode):
-    with agent_of("dqn", vector(mode, {"truncate": True}), gamma=0.9, **IDLE) as agent:
-        batch = everything(run_until(agent, 6).memory.storage)
+    with agent_of("dqn", vector(mode, {"truncate": True}), gamma=0.5, **IDLE) as agent:
+        batch = everything(run_until(agent, 6).replay.storage)
     assert batch.obs[:, 0].tolist() == [0, 1, 2] * 2 and batch.next_obs[:, 0].tolist() == [1, 2, 3] * 2
-    q = 10 * (batch.next_obs[:, None] + 1)
-    assert float(maths.double_q_targets(batch.reward, batch.discount, q, q)[2]) == pytest.approx(37)
+    assert batch.discount.tolist() == [0.5] * 6
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"replay": "rank", "entry": "td"}, {"heads": 3, "prior_scale": 1, "normalize": True}]
-)
-@pytest.mark.parametrize(("truncate", "values"), [(False, [1.75, 1.5, 1]), (True, None)])
+@pytest.mark.parametrize("options", [{}, {"replay": "rank", "entry": "td"}, {"heads": 3, "prior_scale": 1}])
+@pytest.mark.parametrize(("truncate", "values"), [(False, [3.5, 3, 2]), (True, None)])
 def test_learns_the_true_values(truncate, values, options):
     options |= {"gamma": 0.5, "n_step": 1, "warmup_steps": 100, "target_every": 100, "epsilon_end": 1, "lr": 3e-3}
-    with agent_of("dqn", lambda: Counter(truncate=truncate), lr_halving=2000, **options) as agent:
-        function = run_until(agent, 6000).actor
-        x = function.encode(torch.arange(4.0)[:, None])
-        q = function.q(function.online(x)) + (function.prior_q(x) if function.prior else 0)
-    expected = 1 + 0.5 * q[1:].amax(-1, keepdim=True) if truncate else tensor(values)[:, None, None]
-    torch.testing.assert_close(q[:3], expected.expand_as(q[:3]), atol=0.05, rtol=0)
+    with agent_of("dqn", lambda: Counter(3, truncate, 2.0), lr_halving=2000, scale_rewards=True, **options) as agent:
+        q = run_until(agent, 6000).actor.q_values(torch.arange(4.0)[:, None])
+    expected = 2 + 0.5 * q[1:].amax(-1, keepdim=True) if truncate else tensor(values)[:, None, None]
+    torch.testing.assert_close(q[:3], expected.expand_as(q[:3]), atol=0.1, rtol=0)
 
 
-def test_periods_and_ratios_count_steps_whatever_the_number_of_envs(monkeypatch):
-    options = {"num_envs": 8, "target_every": 501, "warmup_steps": 80, "batch_size": 32, "replay_ratio": 4}
+def test_quantiles_learn_the_spread_of_the_return():
+    options = {
+        "quantiles": 4,
+        "warmup_steps": 100,
+        "epsilon_end": 1,
+        "lr": 2e-2,
+        "lr_halving": 1000,
+        "replay": "uniform",
+    }
+    with agent_of("dqn", Coin, scale_rewards=False, **options) as agent:
+        function = run_until(agent, 4000).actor
+    quantiles = function.quantiles(function.online(function.encode(torch.ones(1, 1))))[0, 0]
+    assert quantiles[:, 0].tolist() == pytest.approx([5] * 4, abs=0.3)
+    assert quantiles[:, 1].tolist() == pytest.approx([0, 0.6, 19.4, 20], abs=1.5)
+    assert function.act(torch.ones(1, 1)).item() == 1
+
+
+@pytest.mark.parametrize(("name", "options"), [("dqn", {}), ("dqn", {"quantiles": 3}), ("bootdqn", {})])
+def test_an_illegal_action_is_never_taken_or_bootstrapped_from(name, options):
+    options |= {"action_mask": True, "gamma": 0.5, "n_step": 1, "warmup_steps": 200, "target_every": 100}
+    with agent_of(name, Corridor, epsilon_end=0.5, epsilon_steps=1000, lr_halving=2000, **options) as agent:
+        function, batch = run_until(agent, 5000).actor, everything(agent.replay.storage)
+    obs, mask = torch.eye(3), tensor([[True, True, False]]).repeat(3, 1)
+    assert batch.reward.max() == 1 and batch.action.unique().tolist() == [0, 1, 2]
+    assert function.value(obs, mask).tolist() == pytest.approx([0.25, 0.5, 1], abs=0.05)
+    assert function.act(obs, mask).tolist() == [1] * 3
+    for choose in (function.act, lambda *both: function.decide(obs, None, both[1])[0]):
+        assert choose(obs, ~mask).tolist() == [2] * 3
+    assert function.sample(obs, ~mask, agent.explorer.stream).tolist() == [2] * 3
+
+
+def test_periods_and_ratios_count_steps_whatever_the_number_of_envs():
+    options = {"num_envs": 8, "target_every": 501, "warmup_steps": 80, "batch_size": 32, "replay_ratio": 4, "n_step": 1}
     with agent_of("dqn", "CartPole-v1", epsilon_start=1, epsilon_end=0, epsilon_steps=20_160, **options) as agent:
-        copies = []
-        monkeypatch.setattr(agent.learner, "copy_target", lambda: copies.append(agent.env.steps))
-        run_until(agent, 10_080)
-    assert len(copies) == 20 and agent.updates == 1250 and agent.epsilon == 0.5
+        targets = {run_until(agent, steps).learner.target.params.sum().item() for steps in range(8, 10_081, 8)}
+    assert len(targets) == 21 and agent.updates == agent.learner.optimizer.steps == 1250 and agent.epsilon == 0.5
+
+
+def test_beta_and_the_horizon_follow_their_schedules():
+    options = BUSY | {"replay": "proportional", "alpha": 1, "lr": 0, "beta_start": 0, "beta_end": 1, "gamma": 0.875}
+    with agent_of("dqn", "CartPole-v1", **options | {"beta_steps": 2000, "horizon_steps": 500}) as agent:
+        early = run_until(agent, 200).replay.batch.discount.max().item()
+        batch = run_until(agent, 1000).replay.batch
+        assert early == pytest.approx((1 - 0.5 * 0.25 ** (64 / 500)) ** 4) and batch.discount.max() == 0.875**2
+        agent.replay.sampler.update(slots := agent.replay.drawable(), 1 + 3 * (slots % 2))
+        agent.update_again()
+    assert batch.weight.unique().tolist() == pytest.approx([0.5, 1])
+
+
+def test_epsilon_waits_for_a_reward():
+    options = {"epsilon_waits": True, "epsilon_steps": 100, "epsilon_end": 0, "action_mask": True, "warmup_steps": 200}
+    for prize, epsilon in ((0.0, 1), (1.0, 0)):
+        with agent_of("dqn", Corridor, env_kwargs={"prize": prize}, **options) as agent:
+            assert run_until(agent, 1000).epsilon == epsilon
 
 
 def test_the_target_starts_equal_and_the_prior_never_moves():
@@ -130,27 +200,37 @@ def test_the_target_starts_equal_and_the_prior_never_moves():
         assert agent.actor.prior is None
 
 
+def test_a_warm_start_keeps_the_encoder_and_the_reward_unit_and_copies_the_target():
+    options = BUSY | {"action_mask": True, "target_every": 10**6}
+    with agent_of("dqn", Corridor, env_kwargs={"prize": 64.0, "unit": 1000.0}, **options) as old:
+        saved = run_until(old, 200).actor.state_dict()
+    with agent_of("dqn", Corridor, **options) as agent:
+        agent.start_from(saved)
+        now = run_until(agent, 200).actor.state_dict()
+    torch.testing.assert_close(agent.learner.target.state_dict(), saved["online"])
+    torch.testing.assert_close(now | {"online": 0}, saved | {"online": 0})
+    assert now["reward_scale"] < 1
+
+
 def test_each_env_follows_one_head_for_an_episode_and_masks_are_bernoulli():
-    with agent_of("bootdqn", "Fruit-v0", net="mlp", num_envs=64, mask_probability=0.25, **IDLE) as agent:
+    with agent_of("bootdqn", "Fruit-v0", net="mlp", heads=5, num_envs=64, mask_probability=0.25, **IDLE) as agent:
         heads = []
         for _ in range(16):
-            heads.append(agent._heads.clone())
+            heads.append(agent.explorer.heads.clone())
             agent.iterate()
-        batch, function = everything(agent.memory.storage), agent.actor
-    heads = torch.stack(heads)
+        batch, heads = everything(agent.replay.storage), torch.stack(heads)
     assert (heads[:8] == heads[0]).all() and (heads[8:] == heads[8]).all() and (heads[0] != heads[8]).sum() > 35
-    q = function.q(function.online(batch.obs)) + function.prior_q(batch.obs)
-    assert q[batch.slot, heads.ravel()].argmax(-1).equal(batch.action)
-    assert batch.mask.float().mean() == pytest.approx(0.25, abs=0.02)
+    assert agent.actor.q_values(batch.obs)[batch.slot, heads.ravel()].argmax(-1).equal(batch.action)
+    assert agent.replay.columns["head_mask"][batch.slot].float().mean() == pytest.approx(0.25, abs=0.02)
 
 
 def test_rewards_are_clipped_for_learning_only_and_enter_at_their_clipped_td_error():
     options = {"clip_rewards": True, "entry": "td", "alpha": 1, "priority_clip": 0.9, "replay": "proportional"}
     with agent_of("dqn", lambda: Counter(reward=7.0), num_envs=2, **options, **IDLE) as agent:
-        batch = everything(run_until(agent, 12).memory.storage)
+        batch = everything(run_until(agent, 12).replay.storage)
     assert (batch.reward == 1).all() and agent.metrics()["return_mean"] == 21
     np.testing.assert_allclose(
-        agent.memory.sampler.priorities[batch.slot], agent.learner.errors(batch).clamp(max=0.9), atol=1e-5
+        agent.replay.sampler.priorities[batch.slot], agent.learner.errors(batch).clamp(max=0.9), atol=1e-5
     )
 
 
@@ -163,31 +243,18 @@ def test_overlap_changes_no_result():
 
 
 @pytest.mark.parametrize("replay", ["uniform", "rank"])
-def test_divergence_stops_the_run_and_keeps_finite_weights(replay):
-    with pytest.raises(fastrl.RunError, match="finite"):
-        fastrl.train("dqn", "CartPole-v1", lr=1e30, replay=replay, steps=5000, eval_every=0, out="run", quiet=True)
-    assert fastrl.load("run")._actor.online.params.isfinite().all()
+def test_divergence_stops_the_run(replay):
+    with pytest.raises(fastrl.Diverged, match="finite"):
+        fastrl.train("dqn", "CartPole-v1", lr=1e30, replay=replay, steps=5000, eval_every=0, quiet=True)
 
 
-def test_classic_presets():
-    atari, fruit = (
-        resolve(a, {"env": e, "preset": "classic"}).table() for a, e in (("dqn", "Pong-v5"), ("bootdqn", "Fruit-v0"))
-    )
-    expected = {"net": "nature", "hidden": [512], "replay": "rank", "alpha": 0.7, "beta_start": 0.5, "entry": "td"}
-    expected |= {"dueling": True, "double": True, "n_step": 1, "gamma": 0.99, "sort_every": 500_000, "clip_norm": 10}
-    assert expected.items() <= atari.items()
-    assert {"net": "fruit", "hidden": [100], "heads": 5, "steps": 8000, "double": True}.items() <= fruit.items()
-    proportional = resolve("dqn", {"env": "Pong-v5", "preset": "classic", "replay": "proportional"}).config
-    assert (proportional.alpha, proportional.beta_start) == (0.6, 0.4)
-
-
-@pytest.mark.parametrize(("options", "size"), [({"preset": "classic"}, 3_293_863), ({}, 154_631)])
-def test_atari_networks_reduce_their_error_on_a_batch(options, size):
+@pytest.mark.parametrize("options", [{"preset": "classic"}, {}])
+def test_atari_networks_reduce_their_error_on_a_batch(options):
     small = {"capacity": 500, "num_envs": 1, "entry": "max", "lr": 2e-5}
     with agent_of("dqn", "Pong-v5", **options, **small, **IDLE) as agent:
-        batch = everything(run_until(agent, 16).memory.storage)
-        errors = [agent.learner.update(batch, torch.ones(16)).mean() for _ in range(12)]
-    assert agent.actor.online.size == size and min(errors[6:]) < 0.8 * errors[0]
+        batch = everything(run_until(agent, 16).replay.storage)
+        errors = [agent.learner.update(batch).mean() for _ in range(12)]
+    assert min(errors[6:]) < 0.8 * errors[0] and (not options or agent.actor.online.size == 3_293_863)
 
 
 def test_bootdqn_learns_fruit():

@@ -3,11 +3,11 @@ import pytest
 import torch
 
 import fastrl
-from fastrl.agents.dqn import memory
 from fastrl.backend import Backend, machine
 from fastrl.backend.graphs import Graphs
 from fastrl.envs import pool
 from fastrl.nets.optim import Optimizer
+from fastrl.replay import buffer
 from fastrl.seeding import Stream
 from tests.gpu.common import ATARI, CASES, make, trained_state
 from tests.toys import torch_path
@@ -45,7 +45,7 @@ def test_compiled_equals_eager(name):
 
 def test_a_replay_on_the_host_changes_nothing(monkeypatch):
     resident = trained_state(make(CASES["dqn-rank"], "cuda", Graphs()))
-    monkeypatch.setattr(memory, "fits_on", lambda *_: False)
+    monkeypatch.setattr(buffer, "fits_on", lambda *_: False)
     torch.testing.assert_close(
         trained_state(make(CASES["dqn-rank"], "cuda", Graphs(True))), resident, atol=1e-3, rtol=0
     )

@@ -1,7 +1,5 @@
 """What can be proved of the GPU path on a CPU."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
@@ -10,11 +8,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fastrl
 from fastrl import UsageError
-from fastrl.agents.dqn import memory
 from fastrl.backend import CPU, TORCH_CPU, machine, transfer
 from fastrl.backend.graphs import Graphs
 from fastrl.envs.source import find
 from fastrl.nets.optim import Optimizer
+from fastrl.replay import buffer
 from fastrl.seeding import Stream
 from tests.gpu.common import ATARI, CASES, make, trained_state
 from tests.toys import torch_path
@@ -97,7 +95,7 @@ def test_captured_functions_run_on_the_meta_device(as_on_a_gpu, monkeypatch, nam
     """Where a read-back, a shape that depends on data or a stray CPU tensor raises."""
     trained_state(make(ALL_CASES[name], "cpu", seen := Collected()), 8)
     monkeypatch.setattr(transfer.Mailbox, "post", lambda *_: None)
-    agent = make(ALL_CASES[name], "meta", wrapped := Collected())
+    make(ALL_CASES[name], "meta", wrapped := Collected())
     assert len(wrapped.functions) == len(seen.functions) and len(seen.arguments) >= len(seen.functions) - 1
     for index, args in seen.arguments.items():
         outputs = wrapped.functions[index](*(None if arg is None else arg.to("meta") for arg in args))
@@ -144,9 +142,9 @@ def test_streams_agree_between_the_paths():
 
 
 def test_the_mailbox_keeps_order_and_the_values_as_posted():
-    mailbox, buffer, heard = transfer.Mailbox(deferred=True), torch.zeros(1), []
+    mailbox, cell, heard = transfer.Mailbox(deferred=True), torch.zeros(1), []
     for value in (1, 2):
-        mailbox.post(heard.extend, buffer.fill_(value))
+        mailbox.post(heard.extend, cell.fill_(value))
     assert not heard
     mailbox.deliver()
     assert heard == [1, 2]
@@ -169,32 +167,31 @@ def test_the_device_path_trains_as_the_cpu_does(name):
 def test_a_replay_that_does_not_fit_stays_on_the_host(as_on_a_gpu, monkeypatch, name, replay):
     options = {"replay": replay, "prior_scale": 1}
     resident = trained_state(make(ALL_CASES[name], "cpu", Graphs(), **options))
-    monkeypatch.setattr(memory, "fits_on", lambda *_: False)
+    monkeypatch.setattr(buffer, "fits_on", lambda *_: False)
     torch.testing.assert_close(trained_state(make(ALL_CASES[name], "cpu", Emulated(), **options)), resident)
 
 
 def test_uniform_draws_follow_the_replay_to_the_host(as_on_a_gpu, monkeypatch):
     """From another random stream than the device's, so there is no resident run to compare with."""
-    monkeypatch.setattr(memory, "fits_on", lambda *_: False)
+    monkeypatch.setattr(buffer, "fits_on", lambda *_: False)
     eager, captured = (make(ATARI, "cpu", tool, replay="uniform") for tool in (Graphs(), Emulated()))
     torch.testing.assert_close(trained_state(captured), trained_state(eager))
-    slots = captured.memory.batch.slot
-    assert torch.isin(slots, captured.memory.drawable()).all() and len(slots.unique()) > 1
+    slots = captured.replay.batch.slot
+    assert torch.isin(slots, captured.replay.drawable()).all() and len(slots.unique()) > 1
 
 
 def test_the_host_sampler_mirrors_the_storage_and_device_draws_are_uniform(as_on_a_gpu):
     trained_state(agent := make(CASES["dqn"], "cpu", Graphs(), replay_ratio=8))
-    agent.memory.mailbox.deliver()
-    assert agent.memory.sampler.priorities.nonzero()[0].tolist() == agent.memory.drawable().tolist()
+    agent.replay.synchronize()
+    assert agent.replay.sampler.priorities.nonzero()[0].tolist() == agent.replay.drawable().tolist()
     trained_state(agent := make(CASES["dqn"], "cpu", Graphs(), replay="uniform"))
-    slots, counts = torch.cat([agent.memory.gather().slot.clone() for _ in range(500)]).unique(return_counts=True)
-    assert slots.equal(agent.memory.drawable()) and counts.max() < 1.7 * counts.min()
+    slots, counts = torch.cat([agent.replay.gather().slot.clone() for _ in range(500)]).unique(return_counts=True)
+    assert slots.equal(agent.replay.drawable()) and counts.max() < 1.7 * counts.min()
 
 
-def test_divergence_is_explained_and_saved(as_on_a_gpu):
+def test_divergence_is_explained(as_on_a_gpu):
     with pytest.raises(fastrl.RunError, match="Lower --lr"):
         fastrl.train("dqn", "CartPole-v1", lr=1e30, warmup_steps=200, out="run", quiet=True)
-    assert Path("run/checkpoint.safetensors").exists()
 
 
 def test_stacks_rebuilt_from_newest_frames_equal_envpools():

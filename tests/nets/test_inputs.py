@@ -42,7 +42,7 @@ def test_mixed_observations_are_unpacked_and_only_their_numbers_normalised(numbe
     encoder, shape = encoder_for("mixed", spec, CPU, Normalizer)
     encoder.update(obs := torch.from_numpy(spec.encode(raw)))
     vector, seen = torch.tensor(raw.get("speed", np.zeros((6, 0), "f"))), [torch.tensor(raw[key]) for key in pictures]
-    standard = (vector - vector.mean(0)) / vector.numpy().std(0)
+    standard = (vector - vector.mean(0)) / torch.tensor(vector.numpy().std(0))
     torch.testing.assert_close(encoder(obs), torch.cat([standard, *(x.flatten(1) / 255 for x in seen)], 1))
     assert encoder(Parts(vector, seen)).equal(encoder(obs))
     assert torsos.built_in("mixed", spec, shape)(encoder(obs)).shape == (6, 64 * len(space))

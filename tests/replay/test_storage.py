@@ -14,7 +14,7 @@ from fastrl.replay.storage import Layout, Storage
 
 def make(envs, capacity, n_step=1, stack=1, gamma=0.5, backend=CPU):
     spec = Spec.of("toy", spaces.Box(0, 1e6, (stack, 2)), spaces.Discrete(9), stack)
-    return Storage(spec, Layout.of(spec, envs, capacity, n_step), 2, gamma, backend)
+    return Storage(spec, Layout.of(spec, envs, capacity, n_step), gamma, backend)
 
 
 def frames(rows):
@@ -25,7 +25,7 @@ def add(storage, obs, reward, terminated, done, final=None):
     envs = len(obs)
     flags = (torch.tensor(np.broadcast_to(x, envs)) for x in (terminated, done))
     step = Step(frames(obs), torch.tensor(reward, dtype=torch.float32), *flags, frames(final or obs))
-    return storage.add(torch.zeros(envs, dtype=torch.long), torch.ones(envs, 2, dtype=torch.bool), step)
+    return storage.add(torch.zeros(envs, dtype=torch.long), step)
 
 
 def everything(storage):
@@ -43,6 +43,16 @@ def test_windows_stop_at_an_end(either_path, terminated, expected):
         add(storage, [[-1]], [reward], terminated and t == 2, t == 2, final=[[8]])  # an observation is its own value
     batch = everything(storage)
     assert (batch.reward + batch.discount * batch.next_obs[:, 0, 0])[:3].tolist() == expected
+
+
+def test_the_horizon_of_stored_transitions_can_change(either_path):
+    storage = make(1, 100, n_step=3, backend=either_path)
+    storage.start(frames([[0]]))
+    for t in (1, 2, 3):
+        add(storage, [[t]], [t], False, False)
+    storage.set_horizon(2, 0.25)
+    batch = everything(storage)
+    assert (batch.reward.item(), batch.discount.item(), batch.next_obs[0, 0, 0]) == (1.5, 0.0625, 2)
 
 
 def test_windows_cross_neither_envs_nor_the_write_position(either_path):
@@ -101,12 +111,12 @@ def test_a_restart_closes_the_open_episode_as_a_timeout(either_path):
 
 def test_stacks_of_real_atari_frames_are_rebuilt_exactly():
     env = find("Breakout-v5").make(2, 0, life_loss=True, time_limit=70)
-    storage, seen = Storage(env.spec, Layout.of(env.spec, 2, 200, 1), 1, 0.9, CPU), {}
+    storage, seen = Storage(env.spec, Layout.of(env.spec, 2, 200, 1), 0.9, CPU), {}
     storage.start(obs := env.reset())
     for _ in range(250):
-        seen |= dict(zip(storage.head.tolist(), obs.clone(), strict=True))
+        seen |= dict(zip(storage.current.tolist(), obs.clone(), strict=True))
         step = env.step(action := torch.randint(4, (2,)))
-        storage.add(action, torch.ones(2, 1, dtype=torch.bool), step)
+        storage.add(action, step)
         obs = step.obs
     batch = everything(storage)
     assert len(batch.slot) > 190 and batch.obs.equal(torch.stack([seen[slot] for slot in batch.slot.tolist()]))
@@ -115,5 +125,5 @@ def test_stacks_of_real_atari_frames_are_rebuilt_exactly():
 @pytest.mark.parametrize("envs", [1, 64])
 def test_a_million_atari_steps_hold_each_frame_once(envs):
     spec = Spec.of("game", spaces.Box(0, 255, (4, 84, 84), np.uint8), spaces.Discrete(6), 4)
-    storage = Storage(spec, Layout.of(spec, envs, 1_000_000, 3), 1, 0.99, Backend.of("meta"))
+    storage = Storage(spec, Layout.of(spec, envs, 1_000_000, 3), 0.99, Backend.of("meta"))
     assert storage.frame.nbytes == pytest.approx(7.06e9, rel=1e-3)

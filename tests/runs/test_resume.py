@@ -1,7 +1,6 @@
 import json
 import os
 import resource
-import shutil
 import signal
 import subprocess
 import sys
@@ -65,7 +64,7 @@ def test_outside_envs_restart_their_episodes_and_the_seam_stays_out_of_replay(ca
     fastrl.train("dqn", "MountainCar-v0", backend=backend, num_envs=2, steps=100, n_step=1, out="run", quiet=True)
     fastrl.resume("run", steps=200)
     assert "episodes restart" in capsys.readouterr().err
-    storage = checkpoint("run")["agent"]["memory"]["storage"]
+    storage = checkpoint("run")["agent"]["replay"]["storage"]
     slots = storage["drawable"].nonzero()[:, 0]
     (position, _), (next_position, next_speed) = storage["frame"][slots].T, storage["frame"][slots + 2].T
     assert len(slots) == 200 and (next_position - position - next_speed).abs().max() < 1e-6

@@ -1,233 +1,294 @@
 """The Q-learning agent: act, step the envs while learning, store."""
 
+import contextlib
+import copy
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastrl.agents.api import Agent, Context
-from fastrl.agents.dqn import maths
+from fastrl.agents.api import Agent, Context, Stateful
+from fastrl.agents.dqn import drivers, schedule
+from fastrl.agents.dqn.columns import Columns
+from fastrl.agents.dqn.exploration import Explorer
 from fastrl.agents.dqn.learner import Learner
-from fastrl.agents.dqn.memory import Memory
 from fastrl.agents.dqn.network import QFunction
-from fastrl.agents.dqn.options import QOptions
-from fastrl.backend.machine import gains_from_bf16
-from fastrl.envs.base import Step
-from fastrl.errors import RunError
-from fastrl.nets import torsos
-from fastrl.replay import RankSampler
+from fastrl.agents.dqn.options import CONVOLUTIONAL, QOptions
+from fastrl.agents.dqn.prior import PriorCache
+from fastrl.agents.dqn.rewards import RewardUnit, require_learnable
+from fastrl.backend import Backend
+from fastrl.backend.machine import gains_from_bf16, require_memory
+from fastrl.envs.base import BatchedEnv, Step
+from fastrl.errors import Diverged
+from fastrl.replay import RankSampler, ReplayBuffer
 from fastrl.replay.storage import Change
 
 _CALIBRATION_SAMPLE = 1024
+_LARGEST_VALUE = 1e15  # the gradient of an error much beyond this overflows float32
 
 
 class QAgent(Agent):
+    """The methods here are the algorithm in torch. Where `drivers.can_serve`, kernels stand in for whole phases."""
+
     Options = QOptions
     Actor = QFunction
+    supports_action_mask = True
+    saved = ("learner", "replay", "explorer", "ties", "reward_unit", "calibrated")
 
     def __init__(self, options: QOptions, context: Context) -> None:
         super().__init__(options, context)
         self.precision = _precision(options, context)
         self.overlap, self.threads = _share_threads(options, context)
-        backend = context.backend.with_threads(self.threads)
-        spec, device, num_envs = context.source.spec, context.backend.device, context.num_envs
-        self.memory = Memory(options, spec, num_envs, backend, context.seed)
-        dtype = torch.bfloat16 if self.precision == "bf16" else torch.float32
-        self.actor = QFunction(options, spec, backend, context.seed, dtype)
-        self.learner = Learner(self.actor, self.memory.storage.layout.slots)
-
-        env_threads = max(1, context.backend.threads - self.threads) if self.overlap else context.backend.threads
-        self.env = context.make_env(num_envs, threads=env_threads, life_loss=options.life_loss)
-
-        self._static = backend.static_shapes  # on a GPU, doing needless work beats asking whether it is needed
-        self._act, self._step_learner = (
-            context.backend.graphs(self._choose),
-            context.backend.graphs(self._train_on_batch, trains=True),
+        backend, dtype = (
+            context.backend.with_threads(self.threads),
+            torch.bfloat16 if self.precision == "bf16" else torch.float32,
         )
-        self._store = context.backend.graphs(self._remember) if self.memory.resident else self._remember
+        activations = 32 * options.batch_size * options.heads * (sum(options.hidden) + context.spec.action_size)
+        require_memory(activations, backend.device, "One update", "Lower --batch-size, --hidden or --heads.")
 
-        self._stream = context.stream("explore")
-        self._epsilon = torch.zeros((), device=device)
-        self._envs = torch.arange(num_envs, device=device)
-        self._heads = self._stream.integers(options.heads, num_envs)
-        self._all_heads = torch.ones(num_envs, options.heads, dtype=torch.bool, device=device)
-        self.updates = self.target_copies = self._sorts = 0
-        self._learning_since: int | None = None
-        self._start()
+        self.replay = _replay(options, context, backend)
+        self.actor = QFunction(options, context.spec, backend, context.seed, dtype)
+        self.ties = self.actor.ties
+        self.learner = Learner(self.actor, Columns.of(self.replay))
+        self.prior = PriorCache(self.actor, self.replay)
+        self.reward_unit = RewardUnit(self.actor.reward_scale, bool(options.prior_scale))
+        self.explorer = Explorer(options, context, self.replay)
+        self.plan = schedule.Schedule.of(options, context.num_envs)
+        self.calibrated = False  # whether the encoder has been fitted
+        env_threads = max(1, context.backend.threads - self.threads) if self.overlap else context.backend.threads
+        self.env = context.make_env(threads=env_threads, life_loss=options.life_loss)
 
-    def _start(self) -> None:
-        self._obs = self.env.reset()
-        change = self.memory.start(self._obs)
-        self.memory.register(change, self._entry_errors(change, self._obs))
+        self._driver = None
+        if drivers.can_serve(self.learner):
+            parts = (self.learner, self.replay, self.explorer, self.plan)
+            self._driver = drivers.KernelDriver(*parts, self.phases, self._do_task)
+        self._choose_actions = backend.graphs(self._choose_actions_eagerly)
+        self._train = backend.graphs(lambda: self.learner.update(self.replay.gather()), trains=True)
+        self._write = backend.graphs(self._write_eagerly) if self.replay.resident else self._write_eagerly
+        self._start_episodes()
 
-    def iterate(self) -> None:
-        self.phases.enter("act")
-        self._epsilon.fill_(self.epsilon)
-        action = self._act(self._obs)
-        self.phases.enter("env")
-        self.env.send(action)
-        steps = self.env.steps
-        step = None if self.overlap else self.env.recv()
-        try:
-            self._learn(steps)
-            self.phases.enter("env")
-            step = step or self.env.recv()
-            self.phases.enter("store")
-            self._obs = step.obs
-            self.memory.register(*self._store(action, *step))
-        except FloatingPointError:
-            raise self._diverged() from None
+    @property
+    def updates(self) -> int:  # type: ignore[override]
+        return int(self.plan.counts[schedule.UPDATES])
 
     @property
     def epsilon(self) -> float:
-        options = self.options
-        return maths.linear(options.epsilon_start, options.epsilon_end, options.epsilon_steps, self.env.steps)
+        return schedule.epsilon(self.plan, self.env.steps)
 
-    def _choose(self, obs: Tensor) -> Tensor:
-        """Each env follows its head, epsilon-greedily. The value stream cannot change the choice, so it is left out."""
-        options, function, actions = self.options, self.actor, self.actor.spec.action_size
-        x = function.encode(obs)
-        q = function.online(x).view(obs.shape[0], options.heads, -1)[:, :, :actions]
-        if function.prior:
-            prior = self.learner.prior[self.memory.head] = function.prior_q(x)
-            q = q + prior
-        greedy = (q[self._envs, self._heads] if options.heads > 1 else q[:, 0]).argmax(-1)
-        if not (options.epsilon_start or options.epsilon_end):
-            return greedy
-        explore = self._stream.uniform(obs.shape[0]) < self._epsilon
-        return torch.where(explore, self._stream.integers(actions, obs.shape[0]), greedy)
+    def advance(self, steps: float) -> None:
+        try:
+            if self._driver and self.env.kernel is not None:
+                self.phases.enter("learn")
+                self._driver.iterate(self.env, steps)
+            else:
+                self._iterate_stepwise()
+        except FloatingPointError:
+            raise self._diverged() from None
 
-    def _remember(self, action: Tensor, *parts: Any) -> tuple[Change, Tensor | None]:
-        """Stores a step, given in its parts. Returns what the sampler must hear of it."""
-        options, function, step, mask = self.options, self.actor, Step(*parts), self._all_heads
-        if options.mask_probability < 1:
-            mask = self._stream.uniform(*mask.shape) < options.mask_probability
-        if options.heads > 1:
-            self._heads.copy_(torch.where(step.done, self._stream.integers(options.heads, len(action)), self._heads))
-        stored = step if self.memory.resident else self.env.on_host(step)
-        if options.clip_rewards:
-            stored = stored._replace(reward=stored.reward.clamp(-1, 1))
-        change = self.memory.add(action, mask, stored)
-        if function.prior and (self._static or change.final.max() >= 0):
-            self.learner.prior[change.final] = function.prior_q(function.encode(step.final_obs))
-        return change, self._entry_errors(change, step.obs)
+    def iterate(self) -> None:
+        self.advance(0)
 
-    def _entry_errors(self, change: Change, obs: Tensor) -> Tensor | None:
-        """The TD errors of `change.entered`, if transitions enter at those."""
-        if self.options.entry == "max" or self.options.replay == "uniform":
-            return None
-        if self.actor.prior:
-            self.learner.prior[self.memory.head] = self.actor.prior_q(self.actor.encode(obs))
-        if self._static:
-            return self.learner.errors(self.memory.read(change.entered.view(-1).clamp(min=0))).view(2, -1)
-        errors, real = torch.zeros(change.entered.shape), change.entered >= 0
-        if real.any():
-            errors[real] = self.learner.errors(self.memory.read(change.entered[real]))
-        return errors
+    def _iterate_stepwise(self) -> None:
+        """Learning comes before storing, so that the envs can step meanwhile with no change to the result."""
+        self.phases.enter("act")
+        action, steps = self._act(), self.env.steps
+        self.phases.enter("env")
+        self.env.send(action)
+        step = None if self.overlap else self.env.recv()
+        self.phases.enter("learn")
+        self._learn(self.plan, steps)
+        self.phases.enter("env")
+        step = step or self.env.recv()
+        self.phases.enter("store")
+        self._store(action, step)
+        self._obs = step.obs
 
-    def _learn(self, steps: int) -> None:
-        """Runs the updates and target copies that are due by `steps`, in the order of their own times."""
-        options = self.options
-        self.phases.enter("priorities" if self._static else "learn")
-        self.memory.mailbox.deliver()
-        if self._learning_since is None and steps >= options.warmup_steps and len(slots := self.memory.drawable()):
-            self._learning_since = steps
-            self._calibrate(slots)
-        if self._learning_since is not None:
-            while (due := self._learning_since + self.updates * options.batch_size / options.replay_ratio) <= steps:
-                self._copy_target(int(due))
-                self._update(int(due))
-        self._copy_target(steps)
+    def _act(self) -> Tensor:
+        if self._driver:
+            return self._driver.act(self._obs, self.epsilon)
+        self.explorer.epsilon.fill_(self.epsilon)
+        return self._choose_actions(self._obs)
 
-    def _copy_target(self, steps: int) -> None:
-        if steps // self.options.target_every > self.target_copies:
-            self.phases.enter("learn")
-            self.target_copies = steps // self.options.target_every
+    def _choose_actions_eagerly(self, obs: Tensor) -> Tensor:
+        return self.explorer.choose(self.actor.expected(self.actor.online(self.actor.encode(obs))))
+
+    def _learn(self, plan: schedule.Schedule, steps: int) -> None:
+        if self._driver:
+            return self._driver.learn(plan, steps)
+        self.replay.synchronize()
+        while (due := schedule.next_task(plan, steps))[0] != schedule.NOTHING:
+            self._do_task(*due)
+
+    def _do_task(self, task: int, steps: int) -> None:
+        if task == schedule.UPDATE:
+            self._update(steps)
+        elif task == schedule.COPY_TARGET:
             self.learner.copy_target()
+        elif task == schedule.SORT:
+            assert isinstance(self.replay.sampler, RankSampler)
+            self.replay.sampler.sort()
+        else:
+            self._review(steps)
 
     def _update(self, steps: int) -> None:
-        """One gradient step, with the schedules as they stand at `steps`."""
-        options, sampler = self.options, self.memory.sampler
+        """Takes one gradient step, with the schedules as they stand at `steps`."""
         self.phases.enter("sample")
-        if options.sort_every and steps // options.sort_every > self._sorts and isinstance(sampler, RankSampler):
-            self._sorts = steps // options.sort_every
-            sampler.sort()
-        self.memory.choose(maths.linear(options.beta_start, options.beta_end, options.beta_steps, steps))
-        if not self._static:
-            self.memory.gather()
+        self.replay.choose(schedule.linear(self.plan.beta, steps))
         self.phases.enter("learn")
-        if options.lr_halving:
-            self.learner.optimizer.lr.fill_(options.lr / (1 + steps / options.lr_halving))
-        errors = self._step_learner()
-        self.updates += 1
-        if options.replay != "uniform":
+        if self.options.lr_halving:
+            self.learner.optimizer.lr.fill_(schedule.learning_rate(self.plan, steps))
+        errors = self._train()
+        if self.replay.prioritized:
             self.phases.enter("priorities")
-            self.memory.prioritize(errors)
+            self.replay.update(errors)
 
-    def _train_on_batch(self) -> Tensor:
-        """On a GPU the gather is part of the same graph."""
-        return self.learner.update(self.memory.gather() if self._static else self.memory.batch, self.memory.weight)
+    def _review(self, steps: int) -> None:
+        """Brings up to date the encoder, the horizon, the unit of the rewards and the start of epsilon's fall."""
+        storage, counts = self.replay.storage, self.plan.counts
+        if not self.calibrated:
+            self._calibrate()
+        if self.options.n_step_start or self.options.gamma_start:
+            storage.set_horizon(*schedule.horizon(self.options, steps))
+        if self.options.scale_rewards:
+            self.reward_unit.review(storage.reward[: storage.used])
+        if counts[schedule.EPSILON_FALLS_FROM] < 0 and storage.reward[: storage.used].any():
+            counts[schedule.EPSILON_FALLS_FROM] = steps - counts[schedule.BEGAN_AT]
 
-    def _calibrate(self, drawable: Tensor) -> None:
-        """Fits the encoder to the warm-up's observations, once, and re-evaluates the prior on its new inputs."""
-        function, memory = self.actor, self.memory
-        function.encode.update(memory.observations(drawable[:: -(-len(drawable) // _CALIBRATION_SAMPLE)]))
-        if function.prior and function.encode.state_dict():
-            for slots in torch.arange(memory.storage.used, device=memory.device).split(_CALIBRATION_SAMPLE):
-                self.learner.prior[slots] = function.prior_q(function.encode(memory.observations(slots)))
+    def _calibrate(self) -> None:
+        """Fits the encoder to the warm-up's observations, once."""
+        slots, self.calibrated = self.replay.drawable(), True
+        self.actor.encode.update(self.replay.observations(slots[:: -(-len(slots) // _CALIBRATION_SAMPLE)]))
+        if self.actor.encode.state_dict():
+            self.prior.rebuild()
 
-    def _diverged(self) -> RunError:
-        return RunError(f"TD errors stopped being finite by step {self.env.steps:,}. Lower --lr, or scale the rewards.")
+    def _store(self, action: Tensor, step: Step) -> None:
+        if self._driver:
+            return self._driver.store(step)
+        self.replay.register(*self._write(action, *step))
 
-    def update_again(self) -> None:
-        self.memory.mailbox.deliver()
-        self._update(self.env.steps)
+    def _write_eagerly(self, action: Tensor, *parts: Any) -> tuple[Change, Tensor | None]:
+        """Takes a step in its parts, as a captured function must. Returns what the sampler has to hear of it."""
+        step = Step(*parts)
+        self.explorer.bootstrap(step.done)
+        change = self.replay.store(action, step, None if self.replay.resident else self.env.on_host(step))
+        self.prior.follow(step, change)
+        return change, self._entry_errors(change)
 
-    def workload(self, steps: int, updates: int) -> dict[str, tuple[float, str]]:
-        options, obs = self.options, self.memory.batch.obs
-        flops = self.actor.online.flops(self.actor.encode(obs))
-        return {
-            "act": (steps * flops * (1 + bool(options.prior_scale)), "FLOP"),
-            "store": (steps * self.memory.storage.frame[0].nbytes, "B"),
-            "sample": (updates * 2 * obs.nbytes, "B"),
-            "learn": (updates * options.batch_size * flops * (4 + options.double), "FLOP"),  # a backward counts as two
-        }
+    def _entry_errors(self, change: Change) -> Tensor | None:
+        """Returns the TD errors of `change.entered`, if transitions enter at those."""
+        if self.options.entry == "max" or not self.replay.prioritized:
+            return None
+        if self.replay.backend.static_shapes:
+            return self.learner.errors(self.replay.read(change.entered.view(-1).clamp(min=0))).view(2, -1)
+        errors, real = torch.zeros(change.entered.shape), change.entered >= 0
+        if real.any():
+            errors[real] = self.learner.errors(self.replay.read(change.entered[real]))
+        return errors
+
+    def _start_episodes(self) -> None:
+        self._obs = self.env.reset()
+        change = self.replay.restart(self._obs, self.env.action_mask)
+        self.prior.write(self.replay.current, self._obs)
+        self.replay.register(change, self._entry_errors(change))
 
     def metrics(self) -> dict[str, float]:
         if self.learner.optimizer.skipped > 0:
             raise self._diverged()
         return self.env.episodes.metrics() | {"loss": float(self.learner.loss), "epsilon": self.epsilon}
 
-    def _parts(self) -> dict[str, Any]:
-        return {"actor": self.actor, "learner": self.learner, "memory": self.memory, "stream": self._stream}
+    def check(self) -> None:
+        if self.learner.optimizer.skipped > 0 or not self.actor.scaled_q(self._obs).abs().max() < _LARGEST_VALUE:
+            raise self._diverged()
+        storage = self.replay.storage
+        if self.reward_unit.fitted if self.options.scale_rewards else self.options.loss != "huber":
+            require_learnable(float(storage.reward[: storage.used].abs().max()), float(self.actor.reward_scale))
+
+    def _diverged(self) -> Diverged:
+        return Diverged(f"TD errors stopped being finite by step {self.env.steps:,}. Lower --lr, or scale the rewards.")
+
+    def update_again(self) -> None:
+        self._learn(self.plan.with_one_update_due(self.env.steps), self.env.steps)
+
+    def start_from(self, actor_state: dict[str, Any]) -> None:
+        self.actor.load_state_dict(actor_state)
+        self.calibrated = self.reward_unit.fitted = True
+        self.learner.copy_target()
+        self.prior.rebuild()
+
+    @contextlib.contextmanager
+    def lend_env(self) -> Iterator[BatchedEnv]:
+        """Saves only the env's state meanwhile, because a copy of the replay could be very large."""
+        state = copy.deepcopy(self.env.state_dict())
+        try:
+            yield self.env
+        finally:
+            self._resume_env(state)
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: part.state_dict() for name, part in self._parts().items()} | {
-            "env": self.env.state_dict(),
-            "heads": self._heads,
-            "counters": [self.updates, self.target_copies, self._sorts, self._learning_since],
-        }
+        return super().state_dict() | {"counts": self.plan.counts.tolist()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, part in self._parts().items():
-            part.load_state_dict(state[name])
-        self._heads.copy_(state["heads"])
-        self.updates, self.target_copies, self._sorts, self._learning_since = state["counters"]
-        if (obs := self.env.load_state_dict(state["env"])) is None:
-            self._start()
+        first_format = "memory" in state
+        state = self._from_format_1(state) if first_format else state
+        self.actor.load_state_dict(state["actor"])
+        Stateful.load_state_dict(self, state)
+        self.plan.counts[:] = state["counts"]
+        self.learner.optimizer.lr.fill_(self.options.lr)
+        self.replay.storage.set_horizon(*schedule.horizon(self.options, max(0, state["counts"][schedule.REVIEWED_AT])))
+        if first_format:  # it left the newest observations' prior values to the next iteration
+            self.prior.write(self.replay.current, self.replay.observations(self.replay.current))
+        self._resume_env(state["env"])
+
+    def _resume_env(self, state: dict[str, Any]) -> None:
+        if (obs := self.env.load_state_dict(state)) is None:
+            self._start_episodes()
         else:
             self._obs = obs
 
+    def _from_format_1(self, state: dict[str, Any]) -> dict[str, Any]:
+        *counts, began_at = state["counters"]
+        columns = {"prior": state["learner"]["prior"], "head_mask": state["memory"]["storage"]["mask"]}
+        return state | {
+            "replay": state["memory"] | {"columns": columns},
+            "explorer": {"stream": state["stream"], "heads": state["heads"]},
+            "ties": self.ties.state_dict(),
+            "calibrated": began_at is not None,
+            "reward_unit": self.reward_unit.state_dict(),
+            "counts": [*counts, *[-1 if began_at is None else began_at] * 2, 0],
+        }
+
+
+def _replay(options: QOptions, context: Context, backend: Backend) -> ReplayBuffer:
+    return ReplayBuffer(
+        context.spec,
+        context.num_envs,
+        options.capacity,
+        options.batch_size,
+        sampler=options.replay,
+        alpha=options.alpha,
+        n_step=options.longest_window,
+        gamma=options.gamma,
+        columns=Columns.wanted(options, context.spec),
+        reward_limit=1 if options.clip_rewards else math.inf,
+        priority_limit=options.priority_clip or math.inf,
+        auto_sort=not options.sort_every,
+        seed=context.seed,
+        backend=backend,
+    )
+
 
 def _precision(options: QOptions, context: Context) -> str:
-    if options.net not in torsos.BUILT_IN:
+    if options.net not in CONVOLUTIONAL:
         return context.float_precision("This network")
     return context.precision.replace("auto", "bf16" if gains_from_bf16(context.backend.device) else "float32")
 
 
 def _share_threads(options: QOptions, context: Context) -> tuple[bool, int]:
-    """Whether the envs step while the agent learns, and torch's share of the threads."""
+    """Returns whether the envs step while the agent learns, and torch's share of the threads."""
+    threads = context.backend.threads
     if context.backend.device.type == "cuda":
         return context.source.on_host, 1
-    overlap = options.overlap and context.source.has_threads and context.backend.threads > 1
-    return overlap, context.backend.threads // 2 if overlap else context.backend.threads
+    overlap = options.overlap and context.source.has_threads and threads > 1
+    return overlap, threads // 2 if overlap else threads

@@ -1,86 +1,115 @@
 """One Q-learning update: from a batch to new weights and new priorities."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastrl.agents.dqn import maths
+from fastrl.agents.api import Stateful
+from fastrl.agents.dqn import loss_kernel, losses
+from fastrl.agents.dqn.columns import Columns
 from fastrl.agents.dqn.network import QFunction
+from fastrl.errors import UsageError
 from fastrl.nets.optim import Optimizer
-from fastrl.replay.storage import Batch
+from fastrl.replay.storage import Batch, batch_arrays
+
+TORSO_SCALE = math.sqrt(0.5)  # of the signal that two dueling streams send into their torso
 
 
-class Learner:
-    def __init__(self, function: QFunction, slots: int) -> None:
-        self.function, self.options = function, function.options
-        options, online, device = function.options, function.online, function.backend.device
+class Learner(Stateful):
+    saved = ("target", "optimizer")
+
+    def __init__(self, function: QFunction, columns: Columns) -> None:
+        self.function, self.options, self.columns = function, function.options, columns
+        options, online, backend = function.options, function.online, function.backend
         self.target = function.build(seed=0)
         self.target.load_state_dict(online.state_dict())
+        clips = (options.clip_norm, options.clip_value)
         self.optimizer = Optimizer(
-            options.optimizer,
-            online.params,
-            online.grad,
-            function.backend,
-            options.lr,
-            options.optimizer_eps,
-            options.clip_norm,
-            options.clip_value,
+            options.optimizer, online.params, online.grad, backend, options.lr, options.optimizer_eps, *clips
         )
-        # The prior never changes, so it is evaluated once for each frame, not twice for each replay of it.
-        self.prior = torch.zeros(
-            slots + 1 if function.prior else 0, options.heads, function.spec.action_size, device=device
-        )
-        self.loss: Tensor | float = math.nan
-        self._torso_grad = online.grad[: function.torso_size]
-        self._fast = function.backend.kernels
+        self.loss = torch.full((1,), math.nan, dtype=torch.float64, device=backend.device)  # of the latest update
+        self.torso_grad = online.grad[: function.torso_size if options.dueling else 0]
+        if callable(options.loss):
+            self._loss_function = options.loss
+        else:
+            self._loss_function = losses.quantile_huber if options.quantiles else losses.BUILT_IN[options.loss]
+        self.rule: loss_kernel.LossRule | None = None  # set where the kernel stands in for the loss
+        if backend.kernels and not callable(options.loss) and self._loss_function in loss_kernel.THRESHOLDS:
+            threshold = loss_kernel.THRESHOLDS[self._loss_function]
+            self.rule = loss_kernel.LossRule(
+                options.heads, int(options.dueling), threshold, function.reward_scale.numpy()
+            )
 
     def copy_target(self) -> None:
         self.target.params.copy_(self.function.online.params)
         self.target.refresh()
 
-    def update(self, batch: Batch, weight: Tensor) -> Tensor:
+    def update(self, batch: Batch) -> Tensor:
         """Takes a gradient step, and returns each transition's mean absolute TD error from before it."""
-        online = self.function.online
-        self.loss, grad_out, errors = self._td(online.forward(self.function.encode(batch.obs)), batch, weight)
+        online, x = self.function.online, self.function.encode(batch.obs)
+        loss, grad_out, errors = self._differentiate(online.forward(x), x, batch)
+        self.loss.fill_(loss)
         online.backward(grad_out)
         online.forget()
         if self.options.dueling:  # by linearity, this is scaling the signal that enters the torso
-            self._torso_grad.mul_(math.sqrt(0.5))
+            self.torso_grad.mul_(TORSO_SCALE)
         self.optimizer.step()
         online.refresh()
         return errors
 
     def errors(self, batch: Batch) -> Tensor:
-        return self._td(self.function.online(self.function.encode(batch.obs)), batch, torch.ones_like(batch.reward))[2]
+        """Returns each transition's mean absolute TD error, and changes nothing."""
+        x = self.function.encode(batch.obs)
+        return self._differentiate(self.function.online(x), x, batch)[2]
 
-    def _td(self, out: Tensor, batch: Batch, weight: Tensor) -> tuple[Tensor | float, Tensor, Tensor]:
-        """The loss, its gradient with respect to the online outputs, and the absolute errors."""
-        options, function = self.options, self.function
-        next_x = function.encode(batch.next_obs)
-        out_value = self.target(next_x)
-        out_select = function.online(next_x) if options.double else out_value
-        huber = options.loss == "huber"
-        if self._fast:
-            grad, errors = torch.empty_like(out), torch.empty_like(weight)
-            arrays = [tensor.numpy() for tensor in (out, out_select, out_value, self.prior, *batch[2:], weight)]
-            return maths.td_gradient(*arrays, options.dueling, huber, grad.numpy(), errors.numpy()), grad, errors
-        prior, next_prior = (self.prior[slot] if function.prior else 0 for slot in (batch.slot, batch.next_slot))
-        q_select, q_value = function.q(out_select) + next_prior, function.q(out_value) + next_prior
-        targets = maths.double_q_targets(batch.reward, batch.discount, q_select, q_value)
+    def _differentiate(self, out: Tensor, x: Tensor, batch: Batch) -> tuple[Tensor | float, Tensor, Tensor]:
+        """Returns the loss, its gradient with respect to the online network's outputs, and the absolute errors."""
+        next_x = self.function.encode(batch.next_obs)
+        next_target = self.target(next_x)
+        next_select = self.function.online(next_x) if self.options.double else next_target
+        if self.rule:
+            grad, errors = torch.empty_like(out), torch.empty_like(batch.reward)
+            outputs = loss_kernel.Outputs(out.numpy(), next_select.numpy(), next_target.numpy())
+            inputs = (self.rule, outputs, self.columns.arrays(), batch_arrays(batch), len(out))
+            return loss_kernel.td_gradient(*inputs, grad.numpy(), errors.numpy()), grad, errors
 
-        def loss_of(out: Tensor) -> tuple[Tensor, Tensor]:
-            errors = maths.td_errors(function.q(out) + prior, batch.action, targets)
-            return maths.td_loss(errors, batch.mask, weight, huber).mean(), errors
+        columns, masked = self.columns, bool(len(self.columns.action_mask))
+        with torch.enable_grad():
+            out = out.detach().requires_grad_()
+            q, quantiles = self._values(out, batch.slot)
+            next_q_target, next_quantiles_target = self._values(next_target, batch.next_slot)
+            given = losses.QBatch(
+                q=q,
+                action=batch.action,
+                reward=batch.reward * self.function.reward_scale if self.options.scale_rewards else batch.reward,
+                discount=batch.discount,
+                next_q_select=self._values(next_select, batch.next_slot)[0] if self.options.double else next_q_target,
+                next_q_target=next_q_target,
+                q_target=self._values(self.target(x), batch.slot)[0] if callable(self.options.loss) else None,
+                action_mask=columns.action_mask[batch.slot] if masked else None,
+                next_action_mask=columns.action_mask[batch.next_slot] if masked else None,
+                quantiles=quantiles,
+                next_quantiles_target=next_quantiles_target,
+            )
+            each, errors = self._checked(self._loss_function(given), len(out))
+            each = each * columns.head_mask[batch.slot] if len(columns.head_mask) else each
+            loss = (each * batch.weight[:, None]).mean()
+        return loss.detach(), torch.autograd.grad(loss, out)[0], errors.detach().abs().mean(1)
 
-        grad, (loss, errors) = torch.func.grad_and_value(loss_of, has_aux=True)(out)
-        return loss, grad, errors.abs().mean(1)
+    def _values(self, out: Tensor, slots: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Returns a network's Q-values, and its quantiles if it has any, with the prior of those slots added."""
+        values = self.function.quantiles(out)
+        values = values + self.columns.prior[slots][:, :, None] if len(self.columns.prior) else values
+        return (values.mean(2), values) if self.options.quantiles else (values.squeeze(2), None)
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"target": self.target.state_dict(), "optimizer": self.optimizer.state_dict(), "prior": self.prior}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.target.load_state_dict(state["target"])
-        self.optimizer.load_state_dict(state["optimizer"])
-        self.prior.copy_(state["prior"])
+    def _checked(self, result: tuple[Tensor, Tensor], rows: int) -> tuple[Tensor, Tensor]:
+        shape, parts = (rows, self.options.heads), result if isinstance(result, tuple | list) else [result]
+        if len(parts) != 2 or any(getattr(part, "shape", None) != shape for part in parts):
+            found = ", ".join(str(tuple(part.shape)) if isinstance(part, Tensor) else repr(part) for part in parts)
+            raise UsageError(
+                f"loss must return (losses, td_errors), each of shape [batch, heads] = {shape}, not {found}."
+            )
+        if not result[0].requires_grad:
+            raise UsageError("The losses that loss returns do not depend on batch.q, so nothing can be learned.")
+        return result

@@ -7,57 +7,24 @@ import torch
 from torch import Tensor, nn
 
 from fastrl.agents.api import Actor
-from fastrl.agents.dqn import maths
+from fastrl.agents.dqn.heads import HeadedNetwork
+from fastrl.agents.dqn.losses import dueling_q, legal
 from fastrl.agents.dqn.options import QOptions
+from fastrl.agents.dqn.policies import epsilon_greedy, follow_heads, vote
 from fastrl.backend import Backend
 from fastrl.envs.spec import Spec
 from fastrl.nets import torsos
 from fastrl.nets.encoders import encoder_for
 from fastrl.nets.images import Foreground
-from fastrl.nets.mlp import Dense, Mlp, make_model
+from fastrl.nets.mlp import Mlp, make_model
 from fastrl.nets.model import Model, seeded
 from fastrl.nets.normalizers import Rescaler
 from fastrl.seeding import Stream, derive
 
-_LAST_GAIN = 0.3  # small first values, so that the first updates do not kill ReLUs to get rid of them
-
-
-class HeadedNetwork(nn.Module):
-    """A torso, then hidden layers for each head. The outputs are [B, K * (A + dueling)].
-
-    With dueling, the value and the advantages each get hidden layers of their own, except in the compact network,
-    where an advantage stream's ReLUs die. The last layer stays in float32: bf16 cannot tell close actions apart.
-    """
-
-    def __init__(
-        self, torso: nn.Module, features: int, hidden: tuple[int, ...], options: QOptions, actions: int
-    ) -> None:
-        super().__init__()
-        self.heads, self.torso, self.streams = options.heads, torso, nn.Sequential()
-        self.twin_streams = options.dueling and bool(hidden) and options.net != "compact"
-        for index, width in enumerate(hidden):
-            layer = Dense(features, width, options.heads * (1 + self.twin_streams), split=index > 0)
-            self.streams.extend([layer, nn.ReLU(inplace=True)])
-            features = width
-        self.advantage = Dense(features, actions, self.heads, bool(hidden), gain=_LAST_GAIN)
-        self.value = Dense(features, 1, self.heads, bool(hidden), gain=_LAST_GAIN) if options.dueling else None
-
-    def forward(self, x: Any) -> Tensor:
-        h = _apply(self.streams, _apply(self.torso, x)).float()
-        if self.value is None:
-            return self.advantage(h)
-        for_advantage, for_value = h.chunk(2, dim=1) if self.twin_streams else (h, h)
-        advantage = self.advantage(for_advantage).unflatten(1, (self.heads, -1))
-        return torch.cat([advantage, self.value(for_value)[..., None]], dim=2).flatten(1)
-
-
-def _apply(part: nn.Module, x: Any) -> Tensor:
-    """Runs a part in its own precision."""
-    weight = next(part.parameters(), None)
-    return part(x.to(weight.dtype) if weight is not None and isinstance(x, Tensor) else x)
-
 
 class QFunction(Actor):
+    """The networks hold values in the units of the env's rewards times `reward_scale`."""
+
     def __init__(
         self, options: QOptions, spec: Spec, backend: Backend, seed: int = 0, dtype: torch.dtype = torch.float32
     ) -> None:
@@ -66,21 +33,21 @@ class QFunction(Actor):
         self.encode, self._input_shape = encoder_for(options.net, spec, backend, normalizer, dtype)
         self.online = self.build(derive(seed, "online"))
         self.prior = self.build(derive(seed, "prior")) if options.prior_scale else None
-        self._ties = Stream(derive(seed, "ties"), backend)
+        self.reward_scale = torch.ones(1, device=backend.device)
+        self.ties = Stream(derive(seed, "ties"), backend)
 
     def build(self, seed: int) -> Model:
+        """Returns a new network, whose weights depend on `seed` alone."""
         options, shape, actions = self.options, self._input_shape, self.spec.action_size
         with seeded(seed):
             if options.net == "mlp":
-                sizes = (math.prod(shape), *options.hidden, actions + options.dueling)
+                sizes = (math.prod(shape), *options.hidden, (options.quantiles or 1) * (actions + options.dueling))
                 return make_model(Mlp(sizes, "relu", options.heads, options.separate), self.backend)
             if callable(options.net):
-                torso, hidden = (
-                    torsos.own(options.net, shape, options.hidden[-1] if options.hidden else 64),
-                    options.hidden[:0],
-                )
+                torso = torsos.own(options.net, shape, options.hidden[-1] if options.hidden else 64)
             else:
-                torso, hidden = torsos.BUILT_IN[options.net](shape), options.hidden
+                torso = torsos.built_in(options.net, self.spec, shape)
+            hidden = () if callable(options.net) else options.hidden
             module = HeadedNetwork(torso, torsos.width(torso, shape), hidden, options, actions)
         sparse = isinstance(self.encode, Foreground) and self.encode.fast  # those kernels take float32
         half = nn.ModuleList([module.streams] if sparse else [torso, module.streams])
@@ -96,35 +63,61 @@ class QFunction(Actor):
             shared = module.torso if module.twin_streams else nn.ModuleList([module.torso, module.streams])
         return sum(weight.numel() for weight in shared.parameters() if weight.requires_grad)
 
+    def _streams(self, out: Tensor) -> Tensor:
+        options = self.options
+        return out.unflatten(1, (options.heads, options.quantiles or 1, self.spec.action_size + options.dueling))
+
+    def quantiles(self, out: Tensor) -> Tensor:
+        """Returns a network's outputs as [B, K, N, A]. Without a quantile head, N is 1."""
+        return dueling_q(self._streams(out)) if self.options.dueling else self._streams(out)
+
+    def expected(self, out: Tensor) -> Tensor:
+        """Returns a network's outputs, averaged over any quantiles, as [B, K * (A + dueling)]."""
+        return self._streams(out).mean(2).flatten(1) if self.options.quantiles else out
+
     def q(self, out: Tensor) -> Tensor:
-        """A network's outputs as Q-values [B, K, A]."""
-        out = out.view(out.shape[0], self.options.heads, -1)
-        return maths.dueling_q(out) if self.options.dueling else out
+        """Returns a network's outputs as Q-values [B, K, A]."""
+        return self.quantiles(out).mean(2) if self.options.quantiles else self.quantiles(out).squeeze(2)
 
     def prior_q(self, x: Tensor) -> Tensor:
+        """Returns what the prior adds to the Q-values of encoded observations."""
         assert self.prior is not None
         return self.options.prior_scale * self.q(self.prior(x))
 
-    def _values(self, obs: Tensor) -> Tensor:
+    def scaled_q(self, obs: Tensor) -> Tensor:
+        """Returns Q-values [B, K, A], prior included, in the networks' own units."""
         x = self.encode(obs)
         q = self.q(self.online(x))
         return q + self.prior_q(x) if self.prior else q
 
+    def q_values(self, obs: Tensor) -> Tensor:
+        return self.scaled_q(obs) / self.reward_scale
+
+    def value(self, obs: Tensor, action_mask: Tensor | None = None) -> Tensor:
+        return legal(self.q_values(obs).mean(1, keepdim=True), action_mask).amax((1, 2))
+
     def act(self, obs: Tensor, action_mask: Tensor | None = None) -> Tensor:
-        q = self._values(obs)
-        return q[:, 0].argmax(-1) if self.options.heads == 1 else maths.vote(q, self._ties.uniform(len(q), q.shape[2]))
+        q = legal(self.scaled_q(obs), action_mask)
+        return q[:, 0].argmax(-1) if self.options.heads == 1 else vote(q, self.ties.uniform(len(q), q.shape[2]))
 
     def decide(self, obs: Tensor, state: Tensor | None, action_mask: Tensor | None = None) -> tuple[Tensor, None]:
-        """With no chance to call on, a tied vote goes to the action with the higher mean value."""
-        q = self._values(obs)
-        return q[:, 0].argmax(-1) if self.options.heads == 1 else maths.vote(q, q.mean(1).softmax(-1)), None
+        """This has no random numbers, so a tied vote goes to the action with the higher mean value."""
+        q = legal(self.scaled_q(obs), action_mask)
+        return q[:, 0].argmax(-1) if self.options.heads == 1 else vote(q, q.mean(1).softmax(-1)), None
+
+    def sample(self, obs: Tensor, action_mask: Tensor | None, stream: Stream) -> Tensor:
+        """Acts as at the end of training: by a random head, and at random with the chance `epsilon_end`."""
+        greedy = follow_heads(self.scaled_q(obs), stream.integers(self.options.heads, len(obs)), action_mask)
+        return epsilon_greedy(greedy, self.options.epsilon_end, self.spec.action_size, action_mask, stream)
 
     def _parts(self) -> dict[str, Any]:
         return {"encoder": self.encode, "online": self.online} | ({"prior": self.prior} if self.prior else {})
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: part.state_dict() for name, part in self._parts().items()}
+        parts = {name: part.state_dict() for name, part in self._parts().items()}
+        return parts | {"reward_scale": self.reward_scale.clone()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, part in self._parts().items():
             part.load_state_dict(state[name])
+        self.reward_scale.copy_(state.get("reward_scale", torch.ones(1)))  # format 1 has none

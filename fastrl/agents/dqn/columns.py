@@ -1,0 +1,36 @@
+"""What the Q agent keeps in replay beside each observation."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from fastrl.agents.dqn.options import QOptions
+from fastrl.envs.spec import Spec
+from fastrl.replay import ReplayBuffer
+from fastrl.replay.buffer import Column
+
+
+class Columns(NamedTuple):
+    """Tensors, or arrays for kernels. A column that the run does not need has no rows."""
+
+    prior: Any  # [slots, K, A] the prior's scaled Q-values, which never change and so are computed once
+    head_mask: Any  # [slots, K] the heads that learn from the transition
+    action_mask: Any  # [slots, A]
+
+    @staticmethod
+    def wanted(options: QOptions, spec: Spec) -> dict[str, Column]:
+        """Returns those that the buffer does not add by itself."""
+        columns: dict[str, Column] = {}
+        if options.prior_scale:
+            columns["prior"] = (options.heads, spec.action_size), torch.float32
+        if options.mask_probability < 1:
+            columns["head_mask"] = (options.heads,), torch.bool
+        return columns
+
+    @classmethod
+    def of(cls, replay: ReplayBuffer) -> "Columns":
+        no_mask = torch.empty(0, 0, dtype=torch.bool)
+        return cls(torch.empty(0, 0, 0), no_mask, no_mask)._replace(**replay.columns)
+
+    def arrays(self) -> "Columns":
+        return Columns._make(column.numpy() for column in self)

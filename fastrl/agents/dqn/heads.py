@@ -1,0 +1,47 @@
+"""The network of a Q agent that has a torso: a convolutional one, or the user's own."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastrl.agents.dqn.options import QOptions
+from fastrl.nets.mlp import Dense
+
+_LAST_GAIN = 0.3  # small first values, so that the first updates do not kill ReLUs to get rid of them
+
+
+class HeadedNetwork(nn.Module):
+    """A torso, then hidden layers for each head. The outputs are [B, K * N * (A + dueling)], for N quantiles or 1.
+
+    With dueling, the value and the advantages each get hidden layers of their own, except in the compact network,
+    where an advantage stream's ReLUs die. The last layer stays in float32: bf16 cannot tell close actions apart.
+    """
+
+    def __init__(
+        self, torso: nn.Module, features: int, hidden: tuple[int, ...], options: QOptions, actions: int
+    ) -> None:
+        super().__init__()
+        self.heads, self.torso, self.streams = options.heads, torso, nn.Sequential()
+        self.twin_streams = options.dueling and bool(hidden) and options.net != "compact"
+        for index, width in enumerate(hidden):
+            layer = Dense(features, width, options.heads * (1 + self.twin_streams), split=index > 0)
+            self.streams.extend([layer, nn.ReLU(inplace=True)])
+            features = width
+        self.actions, values = actions, options.quantiles or 1
+        self.advantage = Dense(features, values * actions, self.heads, bool(hidden), gain=_LAST_GAIN)
+        self.value = Dense(features, values, self.heads, bool(hidden), gain=_LAST_GAIN) if options.dueling else None
+
+    def forward(self, x: Any) -> Tensor:
+        h = _apply(self.streams, _apply(self.torso, x)).float()
+        if self.value is None:
+            return self.advantage(h)
+        for_advantage, for_value = h.chunk(2, dim=1) if self.twin_streams else (h, h)
+        advantage = self.advantage(for_advantage).unflatten(1, (-1, self.actions))
+        return torch.cat([advantage, self.value(for_value)[..., None]], dim=2).flatten(1)
+
+
+def _apply(part: nn.Module, x: Any) -> Tensor:
+    """Runs a part in its own precision."""
+    weight = next(part.parameters(), None)
+    return part(x.to(weight.dtype) if weight is not None and isinstance(x, Tensor) else x)

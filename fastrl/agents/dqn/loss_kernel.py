@@ -1,0 +1,69 @@
+"""The kernel that stands in for the Huber and the squared loss, together with their derivative."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy import ndarray
+
+from fastrl.agents.dqn import losses
+from fastrl.agents.dqn.columns import Columns
+from fastrl.kernels import lean_kernel
+
+# The losses that the kernel is tested against, with the size of error at which each stops growing quadratically.
+THRESHOLDS: dict[losses.Loss, float] = {losses.huber: 1.0, losses.squared: math.inf}
+
+
+class Outputs(NamedTuple):
+    """Networks' raw outputs [B, K * (A + dueling)], without the prior."""
+
+    online: ndarray
+    next_select: ndarray
+    next_target: ndarray
+
+
+class LossRule(NamedTuple):
+    heads: int
+    dueling: int
+    threshold: float
+    reward_scale: ndarray  # [1]
+
+
+@lean_kernel
+def td_gradient(
+    rule: LossRule, outputs: Outputs, columns: Columns, batch: Any, count: int, grad: ndarray, errors: ndarray
+) -> float:
+    """Returns the mean loss of the first `count` rows. Fills in its gradient, and each row's mean absolute error."""
+    (heads, dueling, threshold, reward_scale), (online, next_select, next_target) = rule, outputs
+    prior, head_mask, action_mask = columns
+    width = online.shape[1] // heads
+    actions, loss = width - dueling, 0.0
+    per_action, per_head, per_loss = 1 / actions, 1 / heads, 1 / (count * heads)
+    for b in range(count):
+        slot, next_slot, taken, total_error = batch.slot[b], batch.next_slot[b], batch.action[b], 0.0
+        for k in range(heads):
+            at, best, best_score, mean, next_mean = k * width, 0, -np.inf, 0.0, 0.0
+            for a in range(actions):
+                score = next_select[b, at + a] + (prior[next_slot, k, a] if len(prior) else 0.0)
+                better = (score > best_score) & (not len(action_mask) or action_mask[next_slot, a])
+                best, best_score = a if better else best, score if better else best_score
+                mean += online[b, at + a]
+                next_mean += next_target[b, at + a]
+            q, next_q = np.float64(online[b, at + taken]), np.float64(next_target[b, at + best])
+            if dueling:
+                q += online[b, at + actions] - mean * per_action
+                next_q += next_target[b, at + actions] - next_mean * per_action
+            if len(prior):
+                q += prior[slot, k, taken]
+                next_q += prior[next_slot, k, best]
+            error = q - batch.reward[b] * reward_scale[0] - batch.discount[b] * next_q
+            slope = min(max(error, -threshold), threshold)
+            share = batch.weight[b] * per_loss * (not len(head_mask) or head_mask[slot, k])
+            loss += share * slope * (error - 0.5 * slope)
+            total_error += abs(error)
+            for a in range(actions):
+                grad[b, at + a] = share * slope * ((a == taken) - dueling * per_action)
+            if dueling:
+                grad[b, at + actions] = share * slope
+        errors[b] = total_error * per_head
+    return loss

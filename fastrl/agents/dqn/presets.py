@@ -1,0 +1,106 @@
+"""The settings that `dqn` and `bootdqn` start from, by the kind of task."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+from fastrl.agents.dqn import classic
+from fastrl.agents.dqn.options import QOptions
+from fastrl.config.presets import preset
+from fastrl.errors import UsageError
+
+if TYPE_CHECKING:
+    from fastrl.envs.spec import Spec
+
+Settings = dict[str, Any]
+
+# fmt: off
+VECTORS = preset(
+    QOptions,
+    n_step=8, lr=3e-3, target_every=128, epsilon_steps=3000, num_envs=16,
+    normalize=True, default_steps=100_000, eval_every=2000, report_every=500,
+)
+GRIDS = preset(
+    QOptions,
+    gamma=0.9, n_step=5, lr=3e-3, replay="uniform", capacity=20_000, warmup_steps=256,
+    target_every=128, epsilon_steps=2000, replay_ratio=3.0, num_envs=32, default_steps=20_000,
+    eval_every=256, eval_episodes=200, report_every=256,
+)
+IMAGES = preset(
+    QOptions,
+    n_step=8, lr=4e-4, optimizer_eps=1e-5, replay_ratio=5.0, alpha=0.5, capacity=200_000,
+    warmup_steps=3000, target_every=2000, epsilon_end=0.01, epsilon_steps=30_000, beta_steps=1_000_000,
+    num_envs=32, default_steps=1_000_000, eval_every=25_000, report_every=5000,
+)
+ATARI = IMAGES | preset(QOptions, clip_rewards=True, life_loss=True, replay="uniform")
+MIXED = VECTORS | preset(QOptions, lr=1e-3, n_step=3, replay_ratio=4.0, capacity=50_000, target_every=256)
+TUNED = {"vector": VECTORS, "grid": GRIDS, "image": IMAGES, "atari": ATARI, "mixed": MIXED}
+
+# What bootdqn changes in those.
+ENSEMBLE = preset(QOptions, heads=5, prior_scale=1.0, replay="uniform")
+ENSEMBLE_FOR = {
+    "grid": preset(QOptions, prior_scale=3.0, dueling=False, double=False, epsilon_start=0.0, epsilon_end=0.0),
+    "image": preset(QOptions, prior_scale=0.1),
+    "atari": preset(QOptions, prior_scale=0.1),
+}
+ENSEMBLE_FOR_TABLES = preset(
+    QOptions,
+    heads=20, separate=True, hidden=(32,), prior_scale=5.0, dueling=False, n_step=1, double=False,
+    loss="squared", target_every=32, warmup_steps=128, replay_ratio=16.0, epsilon_start=0.0,
+    epsilon_end=0.0, normalize=False, num_envs=8, eval_every=1000,
+)
+# fmt: on
+
+WIDTHS = {"fruit": (100,), "nature": (512,), "compact": (256,), "mixed": (128,)}  # of the layer after each torso
+
+
+def for_dqn(spec: "Spec", given: Settings) -> Settings:
+    """Returns the settings of `dqn` for an env, of which those that the user has `given` will then replace some."""
+    if given.get("preset") == "classic":
+        sorting = {"sort_every": max(1, given.get("capacity", classic.DQN["capacity"]) // 2)}
+        return _completed(classic.DQN | sorting, spec, given)
+    return _completed(TUNED[spec.kind], spec, given)
+
+
+def for_bootdqn(spec: "Spec", given: Settings) -> Settings:
+    """Returns the settings of `bootdqn` for an env, of which those that the user has `given` will then replace some."""
+    if given.get("preset") == "classic":
+        return _completed(classic.DEEP_SEA if spec.name.endswith("DeepSea-v0") else classic.BOOTDQN, spec, given)
+    is_table = spec.kind == "vector" and math.prod(spec.shape) >= 64
+    changes = ENSEMBLE_FOR_TABLES if is_table else ENSEMBLE_FOR.get(spec.kind, {})
+    return _completed(TUNED[spec.kind] | ENSEMBLE | changes, spec, given)
+
+
+def _completed(settings: Settings, spec: "Spec", given: Settings) -> Settings:
+    if not spec.discrete:
+        kind = "MultiDiscrete or MultiBinary" if spec.multi_discrete else "continuous"
+        raise UsageError(f"{spec.name} has {kind} actions, and Q-learning needs discrete ones. Use ppo, trpo or es.")
+    settings = settings | _network(spec, given) | _making_way(given)
+    return settings | (classic.RANK_EXPONENTS if (settings | given).get("replay") == "rank" else {})
+
+
+def _network(spec: "Spec", given: Settings) -> Settings:
+    """Returns the network that suits the observations, and the settings that go with it or with the one given."""
+    is_classic = given.get("preset") == "classic"
+    usual = {"vector": "mlp", "mixed": "mixed"}.get(spec.kind)
+    net = given.get("net", usual or ("fruit" if min(spec.shape[1:]) < 36 else "nature" if is_classic else "compact"))
+    if net == "mlp":
+        return {"net": net}
+    settings = {"net": net, "separate": False} | ({} if net == "mixed" else {"normalize": False})
+    if not callable(net):
+        settings["hidden"] = (classic.WIDTHS if is_classic else WIDTHS)[net]
+    return settings | ({"overlap": False} if net == "nature" else {})  # its updates take the time, and every thread
+
+
+def _making_way(given: Settings) -> Settings:
+    """Returns settings that turn off whatever would change the meaning of one that the user has given."""
+    settings: Settings = {}
+    if "n_step" in given:
+        settings["n_step_start"] = 0
+    if "gamma" in given:
+        settings["gamma_start"] = 0.0
+    if given.keys() & {"epsilon_start", "epsilon_steps"}:
+        settings["epsilon_waits"] = False
+    in_reward_units = any(given.get(name) for name in ("prior_scale", "priority_clip", "clip_rewards"))
+    if in_reward_units or given.get("loss", "squared") != "squared":
+        settings["scale_rewards"] = False
+    return settings | ({"loss": "huber"} if given.get("quantiles") else {})

@@ -1,0 +1,37 @@
+"""The one writer of the replay's column of prior values."""
+
+import torch
+from torch import Tensor
+
+from fastrl.agents.dqn.network import QFunction
+from fastrl.envs.base import Step
+from fastrl.replay import ReplayBuffer
+from fastrl.replay.storage import Change
+
+_CHUNK = 1024
+
+
+class PriorCache:
+    """Evaluates the prior once for each observation, as it is stored, and not twice for each replay of it.
+
+    Without a prior it does nothing.
+    """
+
+    def __init__(self, function: QFunction, replay: ReplayBuffer) -> None:
+        self._function, self._replay, self._column = function, replay, replay.columns.get("prior")
+
+    def write(self, slots: Tensor, obs: Tensor) -> None:
+        if self._column is not None:
+            self._column[slots] = self._function.prior_q(self._function.encode(obs))
+
+    def follow(self, step: Step, change: Change) -> None:
+        """Covers the observations of a step that has just been stored."""
+        if self._column is not None and (self._replay.backend.static_shapes or change.final.max() >= 0):
+            self.write(change.final, step.final_obs)
+        self.write(self._replay.current, step.obs)
+
+    def rebuild(self) -> None:
+        """Covers everything that is stored, after the prior or its encoder has changed."""
+        if self._column is not None:
+            for slots in torch.arange(self._replay.storage.used, device=self._replay.device).split(_CHUNK):
+                self.write(slots, self._replay.observations(slots))

@@ -1,0 +1,16 @@
+"""The work that the phases of Q-learning need, for the floors of `fastrl profile`."""
+
+from fastrl.agents.dqn.agent import QAgent
+
+
+def workload(agent: QAgent, steps: int, updates: int) -> dict[str, tuple[float, str]]:
+    """Returns the "FLOP" or the bytes, "B", of each phase over so many steps and updates."""
+    options, obs = agent.options, agent.replay.batch.obs
+    flops = agent.actor.online.flops(agent.actor.encode(obs))
+    stored = (steps * flops, "FLOP") if options.prior_scale else (steps * agent.replay.storage.frame[0].nbytes, "B")
+    return {
+        "act": (steps * flops, "FLOP"),
+        "store": stored,
+        "sample": (updates * 2 * obs.nbytes, "B"),
+        "learn": (updates * options.batch_size * flops * (4 + options.double), "FLOP"),  # a backward counts as two
+    }

@@ -1,0 +1,258 @@
+"""A replay buffer: storage, a sampler that keeps up with it, and named columns of the user's own.
+
+On a GPU the storage is on the device if it fits, and uniform draws then never leave it. The sum tree and the rank heap
+stay on the host. They hear of new transitions and of new priorities when the buffer is next synchronised.
+"""
+
+import collections
+import contextlib
+import math
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastrl.backend import CPU, Backend
+from fastrl.backend.machine import free_memory, require_memory
+from fastrl.backend.transfer import Mailbox, download, upload
+from fastrl.envs.base import Step
+from fastrl.envs.spec import Spec
+from fastrl.errors import UsageError
+from fastrl.replay.rank_heap import RankSampler
+from fastrl.replay.sampler import Sampler
+from fastrl.replay.storage import Batch, Change, Layout, Storage, zeros
+from fastrl.replay.sum_tree import ProportionalSampler
+from fastrl.replay.uniform import UniformSampler
+from fastrl.seeding import Stream, derive
+
+Column = tuple[tuple[int, ...], torch.dtype]  # the shape and the type of one slot's value
+
+_SAMPLER_BYTES = 20  # for each slot, at most
+
+
+def fits_on(device: torch.device, size: int) -> bool:
+    """Returns whether a replay of so many bytes leaves the networks a fifth of the device's memory."""
+    return device.type == "cpu" or size < 0.8 * free_memory(device)
+
+
+class ReplayBuffer:
+    """Keeps the latest transitions of a batched env, each frame once, and draws batches of n-step returns.
+
+    Args:
+        spec: The env's `spec`.
+        num_envs: How many envs each step brings.
+        capacity: Transitions kept.
+        batch_size: Transitions in a batch.
+        sampler: How they are drawn. `alpha` is the exponent of the two prioritized kinds.
+        n_step, gamma: The length of a window, and its discount.
+        columns: Tables of your own, as `{name: (shape, dtype)}`. Write one at `current` and read it at a batch's `slot`
+            or `next_slot`. With masks, the buffer fills a column "action_mask" itself.
+        reward_limit, priority_limit: The largest size that a stored reward and a TD error count for.
+        auto_sort: Whether a rank sampler sorts itself.
+        seed, backend: Seed the draws, and say where the batches go.
+
+    Attributes:
+        columns: The tables by name, each [slots, *shape].
+        current: [num_envs] the slots of the observations that the envs are at.
+    """
+
+    def __init__(
+        self,
+        spec: Spec,
+        num_envs: int,
+        capacity: int,
+        batch_size: int,
+        *,
+        sampler: Literal["uniform", "proportional", "rank"] = "uniform",
+        alpha: float = 0.6,
+        n_step: int = 1,
+        gamma: float = 0.99,
+        columns: Mapping[str, Column] | None = None,
+        reward_limit: float = math.inf,
+        priority_limit: float = math.inf,
+        auto_sort: bool = True,
+        seed: int = 0,
+        backend: Backend = CPU,
+    ) -> None:
+        if min(num_envs, capacity, batch_size, n_step) < 1:
+            raise UsageError("num_envs, capacity, batch_size and n_step must each be at least 1.")
+        if sampler not in ("uniform", "proportional", "rank"):
+            raise UsageError(f"sampler must be uniform, proportional or rank, not {sampler!r}.")
+        self.backend, self.device = backend, backend.device
+        self.prioritized, self.priority_limit = sampler != "uniform", priority_limit
+        layout = Layout.of(spec, num_envs, capacity, n_step)
+        wanted = dict(columns or {}) | ({"action_mask": ((spec.action_size,), torch.bool)} if spec.masked else {})
+        self.resident = _find_room(spec, layout.slots, wanted, capacity, batch_size, self.device)
+
+        self.storage = Storage(spec, layout, gamma, backend if self.resident else CPU, reward_limit)
+        self.columns = {
+            name: zeros((layout.slots + 1, *shape), kind, self.device) for name, (shape, kind) in wanted.items()
+        }
+        self.current = self.storage.current.to(self.device)
+        self.batch = self.storage.empty_batch(batch_size, self.device)
+        self._staged = self.batch if self.resident else self.storage.empty_batch(batch_size)
+
+        self._mailbox = Mailbox(deferred=backend.static_shapes)
+        self._stream = Stream(derive(seed, "draws"), backend)
+        self.sampler: Sampler | None = None  # stays None where the device draws by itself
+        if sampler == "rank":
+            self.sampler = RankSampler(layout.slots, alpha, derive(seed, "replay"), auto_sort=auto_sort)
+        elif sampler == "proportional":
+            self.sampler = ProportionalSampler(layout.slots, alpha, derive(seed, "replay"))
+        elif not (self.resident and backend.static_shapes):
+            self.sampler = UniformSampler(layout.slots, derive(seed, "replay"))
+
+    def __len__(self) -> int:
+        """Returns how many transitions can be drawn."""
+        self.synchronize()
+        return int(self.storage.drawable.sum()) if self.sampler is None else len(self.sampler)
+
+    def start(self, obs: Tensor, action_mask: Tensor | None = None) -> None:
+        """Begins episodes at the observations of a reset. Episodes that were under way end as timeouts."""
+        self.register(self.restart(obs, action_mask))
+
+    def add(self, action: Tensor, step: Step) -> None:
+        """Stores the actions that were taken and the step that followed. It enters at the largest priority so far."""
+        self.register(self.store(action, step))
+
+    def sample(self, beta: float = 0.5) -> Batch:
+        """Returns a batch, valid until the next one, whose importance weights have the exponent `beta`."""
+        if not len(self):
+            raise UsageError("The buffer has nothing to draw yet. Add at least n_step steps first.")
+        self.choose(beta)
+        return self.gather()
+
+    def update(self, td_errors: Tensor) -> None:
+        """Gives the latest batch's transitions new priorities, from their TD errors [batch_size]."""
+        if self.prioritized:
+            self._mailbox.post(self._prioritize, self.batch.slot, td_errors.detach())
+
+    # The halves of those methods follow. The device's half is safe to capture in a CUDA graph, and the host's is not.
+
+    def restart(self, obs: Tensor, action_mask: Tensor | None) -> Change:
+        change = self._to_device(self.storage.start(obs.to(self.storage.device)))
+        if action_mask is not None:
+            self.columns["action_mask"][self.current] = action_mask
+        return change
+
+    def store(self, action: Tensor, step: Step, on_host: Step | None = None) -> Change:
+        """Writes a step. `on_host` spares a storage on the host the download of a step that came from there."""
+        if self.resident:
+            change = self.storage.add(action, step)
+        else:
+            on_host = on_host or Step._make(None if part is None else part.cpu() for part in step)
+            change = self._to_device(self.storage.add(action.cpu(), on_host))
+        if step.action_mask is not None and step.final_action_mask is not None:
+            self.columns["action_mask"][change.final] = step.final_action_mask
+            self.columns["action_mask"][self.current] = step.action_mask
+        return change
+
+    def register(self, change: Change, errors: Tensor | None = None) -> None:
+        """Tells the sampler of a change. `errors` go with the slots that entered."""
+        if self.sampler is not None:
+            self._mailbox.post(self._register, change.evicted, change.entered, *([] if errors is None else [errors]))
+
+    def synchronize(self) -> None:
+        """Waits until the sampler has heard of everything so far."""
+        self._mailbox.deliver()
+
+    def choose(self, beta: float) -> None:
+        """Draws the slots of the next batch, if the host is to draw them."""
+        if self.sampler is None:
+            return
+        slots, weights = self.sampler.sample(len(self.batch.slot), beta)
+        if self.prioritized:
+            self._staged.weight.copy_(upload(weights, self.storage.device))
+        self._staged.slot.copy_(upload(slots, self.storage.device))
+        if not self.resident:
+            for part, staged in zip(self.batch, self.storage.gather(self._staged), strict=True):
+                part.copy_(upload(staged, self.device))
+
+    def gather(self) -> Batch:
+        """Gathers the chosen transitions into the batch."""
+        if self.sampler is None:
+            size, filled = len(self.batch.slot), self.storage.drawable.cumsum(0)
+            strata = (torch.arange(size, device=self.device) + self._stream.uniform(size).double()) / size
+            self.batch.slot.copy_(torch.searchsorted(filled, (strata * filled[-1]).long(), right=True))
+        return self.storage.gather(self.batch) if self.resident else self.batch
+
+    def read(self, slots: Tensor) -> Batch:
+        """Returns a new batch of the transitions at these slots."""
+        batch = self.storage.empty_batch(len(slots))
+        batch.slot.copy_(slots)
+        self.storage.gather(batch)
+        return batch if self.resident else Batch._make(upload(part, self.device) for part in batch)
+
+    def drawable(self) -> Tensor:
+        """Returns the slots that can be drawn, on the storage's device. It reads back."""
+        return self.storage.drawable.nonzero()[:, 0]
+
+    def observations(self, slots: Tensor) -> Tensor:
+        return self.storage.observations(slots.to(self.storage.device)).to(self.device)
+
+    def _to_device(self, change: Change) -> Change:
+        if self.resident:
+            return change
+        self.current.copy_(upload(self.storage.current, self.device))
+        return Change._make(upload(part, self.device) for part in change)
+
+    def _register(self, evicted: np.ndarray, entered: np.ndarray, errors: np.ndarray | None = None) -> None:
+        assert self.sampler is not None
+        self.sampler.remove(evicted[evicted >= 0])
+        if errors is None:
+            self.sampler.insert(entered[entered >= 0])
+        else:
+            self._prioritize(entered[entered >= 0], errors[entered >= 0])
+
+    def _prioritize(self, slots: np.ndarray, errors: np.ndarray) -> None:
+        assert self.sampler is not None
+        if not np.isfinite(errors).all():
+            raise FloatingPointError("A TD error is NaN or infinite.")
+        self.sampler.update(slots, np.minimum(np.abs(errors), self.priority_limit))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns the live contents, as nested dicts of tensors and numbers."""
+        while self._mailbox:
+            with contextlib.suppress(FloatingPointError):
+                self.synchronize()
+        used = self.storage.used
+        return {
+            "storage": self.storage.state_dict(),
+            "columns": {name: column[:used] for name, column in self.columns.items()},
+            "sampler": None if self.sampler is None else self.sampler.state_dict(),
+            "stream": self._stream.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Takes what `state_dict` returned, into a buffer that was built with the same arguments."""
+        self.synchronize()
+        self.storage.load_state_dict(state["storage"])
+        self.current.copy_(self.storage.current)
+        for name, column in self.columns.items():
+            column[: len(state["columns"][name])] = state["columns"][name]
+        self._stream.load_state_dict(state["stream"])
+        if self.sampler is not None and state["sampler"]:
+            self.sampler.load_state_dict(state["sampler"])
+        elif self.sampler is not None:  # it was saved on a device that drew by itself
+            self.sampler.insert(download(self.drawable()))
+
+
+def _find_room(
+    spec: Spec, slots: int, columns: dict[str, Column], capacity: int, batch_size: int, device: torch.device
+) -> bool:
+    """Refuses a buffer that fits nowhere. Returns whether its storage can be on the device, beside the columns."""
+    stored = Storage.bytes_per_slot(spec)
+    in_columns = sum(math.prod(shape) * kind.itemsize for shape, kind in columns.values())
+    resident, needs = fits_on(device, slots * (stored + in_columns)), collections.Counter[torch.device]()
+    for where, size in (
+        (device if resident else CPU.device, stored),
+        (device, in_columns),
+        (CPU.device, _SAMPLER_BYTES),
+    ):
+        needs[where] += slots * size
+    for where, size in needs.items():
+        require_memory(size, where, f"A replay of {capacity:,} steps", "Lower --capacity.")
+    require_memory(batch_size * stored * 16 * spec.stack, device, "One batch", "Lower --batch-size.")
+    return resident
