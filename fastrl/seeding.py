@@ -71,8 +71,10 @@ class Stream:
 
     def permutation(self, count: int) -> Tensor:
         """Returns the numbers below `count` in a random order."""
-        keys = self.integers(2**31, count) << 32 | torch.arange(count, device=self._state.device)
-        return (torch.from_numpy(np.sort(keys.numpy())) if self._kernels else keys.sort().values) & 0xFFFFFFFF
+        keys = self.integers(2**31, count)
+        if self._kernels:  # the same order, several times sooner
+            return torch.from_numpy(np.sort(keys.numpy() << 32 | np.arange(count)) & 0xFFFFFFFF)
+        return keys.argsort(stable=True)
 
     def state_dict(self) -> dict[str, Tensor]:
         return {"state": self._state}

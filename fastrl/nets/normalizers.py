@@ -1,7 +1,7 @@
 """The plainest encoder, and those that standardise observations by their running statistics."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -81,15 +81,18 @@ class Normalizer(Encoder):
 
     def merge(self, count: int | Tensor, sums: Tensor) -> None:
         """Takes in `count` observations, given by what `sums` returned for them."""
-        total, squares = sums
-        before = self.count.clone()
-        self.count += count
-        drift = total / self.count
-        self.variance.copy_(((self.variance * before + squares) / self.count - drift.square()).clamp(min=0))
-        self.mean += drift
-        deviation = self.variance.sqrt()
-        self.scale.copy_(torch.where(deviation > 1e-12 + 1e-6 * self.mean.abs(), 1 / deviation, 1))
-        self.shift.copy_(-self.mean * self.scale)
+        arrays: list[Any] = [sums, self.count, self.mean, self.variance, self.scale, self.shift]
+        if self._kernels:  # on arrays this small, numpy is several times faster than torch
+            arrays, count = [tensor.numpy() for tensor in arrays], float(count)  # type: ignore[assignment]
+        (total, squares), seen, mean, variance, scale, shift = arrays
+        drift = total / (seen + count)
+        variance[...] = ((variance * seen + squares) / (seen + count) - drift**2).clip(min=0)
+        seen += count
+        mean += drift
+        deviation = variance**0.5
+        constant = deviation <= 1e-12 + 1e-6 * abs(mean)
+        scale[...] = 1 / (deviation * ~constant + constant)
+        shift[...] = -mean * scale
 
 
 class Rescaler(Normalizer):

@@ -94,10 +94,12 @@ def test_the_critic_fits_returns_of_any_size():
     with agent_of("trpo", "Pendulum-v1", critic_epochs=20) as agent:
         critic, x = agent.actor.critic, torch.randn(1024, 3)
         returns = 5000 + 1000 * x[:, 0].tanh()
-        explained = [agent.critic_trainer.fit(x, critic(x), returns - critic(x)) for _ in range(2)]
-    assert explained == pytest.approx([0, 1], abs=0.02) and (critic(x) - returns).abs().mean() < 50
+        critic.change_units(maths.moments(returns)[0], mean_error=5000)
+        assert critic(x).tolist() == pytest.approx([5000] * 1024)
+        agent.critic_trainer.fit(x, returns)
+    assert (critic(x) - returns).abs().mean() < 50
     before = critic(x)
-    critic.change_units(*torch.var_mean(returns / 7), 0)
+    critic.change_units(maths.moments(returns / 7)[0], 0)
     torch.testing.assert_close(critic(x), before, rtol=1e-4, atol=0)
 
 

@@ -94,7 +94,7 @@ def test_a_rejected_or_empty_step_leaves_the_same_bits(either_path, monkeypatch,
         agent.collect()
         batch, before = agent.batch(), agent.actor.model.params.clone()
         advantage = {"flat": torch.full((512,), 2.1), "zero": torch.zeros(512)}.get(case, batch.advantage)
-        report = agent.improve(batch._replace(advantage=maths.standardize(advantage)), local_mean)
+        report = agent.improve(batch._replace(advantage=maths.moments(advantage)[0].standardize(advantage)), local_mean)
     assert agent.actor.model.params.equal(before) and report["kl"] == report["surrogate_gain"] == 0
     assert report["line_search_tries"] == (0 if case in ("flat", "zero") else 10)
 

@@ -21,7 +21,7 @@ from fastrl.errors import Diverged, RunError
 from fastrl.nets.normalizers import Normalizer
 from fastrl.nets.optim import Optimizer
 
-_LARGEST_NORM = 1e9  # of the weights; only a runaway optimizer gets this far
+_LARGEST_WEIGHT = 1e8  # only a runaway optimizer gets this far
 _LARGEST_LOG_STD = 40  # beyond this, float32 cannot hold the variance or its inverse
 
 
@@ -105,27 +105,32 @@ class OnPolicyAgent(Agent):
             self._update_normalizer()
         batch = self.batch()
         average = self.ranks.averaging(len(batch.inputs))
+        returns = batch.value + batch.advantage
+        of_advantages, of_returns = maths.moments(batch.advantage, returns, average=average)
+        batch = batch._replace(advantage=of_advantages.standardize(batch.advantage))
         report: dict[str, Any] = {"explained_variance": math.nan}
+        if self.actor.critic and of_returns.variance:
+            report["explained_variance"] = 1 - of_advantages.variance / of_returns.variance
 
         def improve_policy() -> None:
-            report.update(self.improve(batch._replace(advantage=maths.standardize(batch.advantage, average)), average))
-            self.phases.enter("normalise")
-            if self._normalizer is not None and not untrained:
-                self._update_normalizer()
+            report.update(self.improve(batch, average))
             self.phases.enter("critic")
 
-        def fit_critic() -> None:
+        def fit_critic_and_normalizer() -> None:
             if self._side_by_side and torch.get_num_threads() != self.threads:  # each thread has its own count
                 torch.set_num_threads(self.threads)
             if self.critic_trainer:
-                explained = self.critic_trainer.fit(batch.inputs, batch.value, batch.advantage, average)
-                report["explained_variance"] = explained
+                self.critic_trainer.critic.change_units(of_returns, of_advantages.mean)
+                self.critic_trainer.fit(batch.inputs, returns)
+            if self._normalizer is not None and not untrained:
+                self._update_normalizer()
 
+        tasks = (improve_policy, fit_critic_and_normalizer)
         if self._side_by_side:
-            kernels.parallel(lambda part: (improve_policy, fit_critic)[part](), 2)
+            kernels.parallel(lambda part: tasks[part](), len(tasks))
         else:
-            improve_policy()
-            fit_critic()
+            for task in tasks:
+                task()
         self._report = report
         self.updates += 1
 
@@ -141,7 +146,11 @@ class OnPolicyAgent(Agent):
         if critic:
             values = critic(inputs).view(-1, self.env.num_envs)
             value, next_value, lam = values[:-1], values[1:], options.gae_lambda
-            if (timeout := rollout.done & ~rollout.terminated).any():
+            timeout = rollout.done > rollout.terminated
+            if self.actor.backend.static_shapes:
+                final_value = critic(encode(rollout.final_obs.flatten(0, 1))).view_as(value)
+                next_value = torch.where(timeout, final_value, next_value)
+            elif timeout.any():
                 next_value = next_value.masked_scatter(timeout, critic(encode(rollout.final_obs[timeout])))
         else:
             value = next_value = torch.zeros_like(rollout.reward)
@@ -175,12 +184,15 @@ class OnPolicyAgent(Agent):
         return self.env.episodes.metrics() | {name: float(value) for name, value in self._report.items()}
 
     def check(self) -> None:
-        bounded, finite = [self.actor.model.params], []
-        if critic := self.actor.critic:  # its last layer and its units follow the rewards, so they may be of any size
-            bounded, finite = [*bounded, critic.hidden_params], [critic.model.params, critic.units]
-        norms = torch.stack(torch._foreach_norm(bounded + finite)).tolist()
-        sane = all(map(math.isfinite, norms)) and max(norms[: len(bounded)]) < _LARGEST_NORM
-        if not sane or any(abs(log_std) > _LARGEST_LOG_STD for log_std in self.actor.log_std.tolist()):
+        actor, critic = self.actor, self.actor.critic
+        limits = [(actor.model.params, _LARGEST_WEIGHT)]
+        if not actor.groups:
+            limits.append((actor.log_std, _LARGEST_LOG_STD))
+        if critic:  # its last layer follows the rewards, so it may be of any size
+            limits += [(critic.hidden_params, _LARGEST_WEIGHT), (critic.model.params, math.inf)]
+        largest = torch.stack([tensor.abs().max() for tensor, _ in limits]).tolist()
+        sane = all(value < limit for value, (_, limit) in zip(largest, limits, strict=True))
+        if not sane or (critic and not math.isfinite(critic.mean + critic.spread)):
             raise self.diverged()
 
     def diverged(self) -> Diverged:

@@ -1,14 +1,14 @@
 """The value function, and its regression on a batch's returns."""
 
+import math
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fastrl.agents.onpolicy import maths
+from fastrl.agents.onpolicy.maths import Moments
 from fastrl.agents.onpolicy.sgd import MinibatchSgd, SgdArrays, as_rows, gather
-from fastrl.backend.distributed import Average, local_mean
 from fastrl.kernels import lean_kernel
 from fastrl.nets import mlp_passes, optim
 from fastrl.nets.model import Model
@@ -19,35 +19,33 @@ class Critic:
 
     def __init__(self, model: Model) -> None:
         self.model = model
-        self.units = torch.tensor([0.0, 1.0], device=model.params.device)
-        self.mean, self.spread = self.units
-        self._last_weight, self._last_bias = model.split(model.params)[-2:]
-        self.hidden_params = model.params[: -self._last_weight.numel() - 1]  # all but the last layer
+        self.mean, self.spread = 0.0, 1.0
+        last_weight, self._last_bias = model.split(model.params)[-2:]
+        self.hidden_params, self._last_layer = model.params.tensor_split([-last_weight.numel() - 1])
 
     def __call__(self, inputs: Tensor) -> Tensor:
         """Returns the values [B] of encoded observations, in the env's reward units."""
-        return torch.addcmul(self.mean, self.model(inputs)[:, 0], self.spread)
+        return self.model(inputs)[:, 0].mul(self.spread).add_(self.mean)
 
-    def change_units(self, variance: Tensor, mean: Tensor, mean_error: Tensor) -> None:
-        """Adopts the units of returns with this variance and mean.
+    def change_units(self, returns: Moments, mean_error: float) -> None:
+        """Adopts the units of returns with these moments.
 
         The last layer is rescaled as in PopArt (arXiv 1602.07714), so predictions change only by `mean_error`.
         """
-        spread = (variance + (0.1 * mean).square()).sqrt()
-        spread = torch.where(spread > 1e-8, spread, self.spread).float()
-        self._last_weight *= self.spread / spread
-        self._last_bias.copy_((self._last_bias * self.spread + self.mean + mean_error - mean) / spread)
-        self.mean.copy_(mean)
-        self.spread.copy_(spread)
+        spread = math.hypot(math.sqrt(returns.variance), 0.1 * returns.mean)
+        spread = spread if spread > 1e-12 else self.spread
+        self._last_layer.mul_(self.spread / spread)
+        self._last_bias.add_((self.mean + mean_error - returns.mean) / spread)
+        self.mean, self.spread = returns.mean, spread
 
     def state_dict(self) -> dict[str, Any]:
         """Returns a copy of the weights and the units."""
-        return {"model": self.model.state_dict(), "units": self.units.clone()}
+        return {"model": self.model.state_dict(), "units": torch.tensor([self.mean, self.spread], dtype=torch.float64)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Takes what `state_dict` returned."""
         self.model.load_state_dict(state["model"])
-        self.units.copy_(state["units"])
+        self.mean, self.spread = state["units"].tolist()
 
 
 class CriticTrainer:
@@ -57,16 +55,11 @@ class CriticTrainer:
         self.critic, self.sgd, self.epochs = critic, sgd, epochs
         self.epoch = sgd.choose_epoch(self._epoch, self._kernel_epoch)
 
-    def fit(self, inputs: Tensor, value: Tensor, advantage: Tensor, average: Average = local_mean) -> Tensor:
-        """Fits the returns `value + advantage`. Gives the share of their variance that `value` had explained."""
-        critic, returns = self.critic, value + advantage
-        variance, mean = maths.var_mean(returns, average)
-        error_variance, mean_error = maths.var_mean(advantage, average)
-        critic.change_units(variance, mean, mean_error)
-        targets = ((returns - critic.mean) / critic.spread)[:, None]
+    def fit(self, inputs: Tensor, returns: Tensor) -> None:
+        """Fits the returns [B] of encoded observations, in the critic's present units."""
+        targets = ((returns - self.critic.mean) / self.critic.spread)[:, None]
         for _ in range(self.epochs):
             self.epoch(inputs, targets)
-        return 1 - error_variance / variance
 
     def _epoch(self, inputs: Tensor, targets: Tensor) -> None:
         model = self.critic.model

@@ -1,5 +1,8 @@
 """Advantages and their statistics, as pure functions."""
 
+import math
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,6 +10,8 @@ from torch import Tensor
 from fastrl import kernels
 from fastrl.backend import Backend
 from fastrl.backend.distributed import Average, local_mean
+
+_TINY = 1e-30  # float32 cannot hold the inverse of much less
 
 
 def advantages(
@@ -58,14 +63,20 @@ def in_finished_episode(done: Tensor) -> Tensor:
     return done.flip(0).cumsum(0).flip(0) > 0
 
 
-def var_mean(x: Tensor, average: Average = local_mean) -> tuple[Tensor, Tensor]:
-    """Returns the variance and the mean of the samples of all ranks."""
-    mean = average(x.mean())
-    return average((x - mean).square().mean()), mean
+class Moments(NamedTuple):
+    """The mean and the variance of some samples."""
+
+    mean: float
+    variance: float
+
+    def standardize(self, x: Tensor) -> Tensor:
+        """Returns the samples with mean 0 and deviation 1. Values that differ only by rounding become exact zeros."""
+        deviation = math.sqrt(self.variance)
+        return (x - self.mean) * (1 / deviation if deviation > max(1e-7 * abs(self.mean), _TINY) else 0.0)
 
 
-def standardize(x: Tensor, average: Average = local_mean) -> Tensor:
-    """Returns `x` with mean 0 and deviation 1. Values that differ only by rounding become exact zeros."""
-    variance, mean = var_mean(x.double(), average)
-    deviation = variance.sqrt()
-    return torch.where(deviation > 1e-7 * mean.abs(), (x - mean) / deviation, 0).float()
+def moments(*samples: Tensor, average: Average = local_mean) -> list[Moments]:
+    """Returns the moments of each of some vectors of one length, over all ranks. It reads back from a device once."""
+    x = torch.stack(samples).double()
+    means, squares = average(torch.stack([x, x * x]).mean(2)).tolist()
+    return [Moments(mean, max(square - mean * mean, 0.0)) for mean, square in zip(means, squares, strict=True)]
