@@ -65,7 +65,10 @@ def test_same_update(either_path, env, clip_norm, monkeypatch):  # noqa: F811
     monkeypatch.setattr(np.random, "permutation", lambda _: order)
     peer.train()
 
-    with build(resolve("ppo", SHARED | {"env": env, "preset": "classic", "device": "cpu", "clip_norm": clip_norm})) as (_, agent):
+    with build(resolve("ppo", SHARED | {"env": env, "preset": "classic", "device": "cpu", "clip_norm": clip_norm})) as (
+        _,
+        agent,
+    ):
         policy, critic = agent.actor.model, agent.actor.critic.model
         policy.params.copy_(before[0])
         critic.params.copy_(before[1])

@@ -41,7 +41,8 @@ def test_same_search_direction(env, monkeypatch):
     )
     with build(settings) as (_, agent):
         agent.actor.model.params.copy_(weights)
-        batch = Batch(x, None, agent.actor.model(x), action, torch.zeros(len(x)), maths.standardize(advantage))
+        advantage = maths.moments(advantage)[0].standardize(advantage)
+        batch = Batch(x, None, agent.actor.model(x), action, torch.zeros(len(x)), advantage)
         _, step = update.natural_gradient(agent.actor, agent.options, batch, torch.arange(len(x)))
     cosine = torch.cosine_similarity(step, in_our_order(found[0].detach()), dim=0)
     print(f"cosine on {env}: {cosine:.6f}")

@@ -71,10 +71,12 @@ class Stream:
 
     def permutation(self, count: int) -> Tensor:
         """Returns the numbers below `count` in a random order."""
-        keys = self.integers(2**31, count)
-        if self._kernels:  # the same order, several times sooner
-            return torch.from_numpy(np.sort(keys.numpy() << 32 | np.arange(count)) & 0xFFFFFFFF)
-        return keys.argsort(stable=True)
+        if not self._kernels:
+            return self.integers(2**31, count).argsort(stable=True)
+        keys, order = np.empty((2, count), np.int64)
+        fill_integers(self.array, keys, 2**31)
+        _argsort_uniform(keys, np.zeros(count + 1, np.int64), order)
+        return torch.from_numpy(order)
 
     def state_dict(self) -> dict[str, Tensor]:
         return {"state": self._state}
@@ -93,6 +95,28 @@ def fill_integers(state: np.ndarray, out: np.ndarray, high: int) -> None:
     state[0] = key = random_bits(state[0], _SUCCESSOR)
     for i in range(len(out)):
         out[i] = _below(key, i, high)
+
+
+@kernels.exact_kernel
+def _argsort_uniform(keys: np.ndarray, ends: np.ndarray, order: np.ndarray) -> None:
+    """Sorts keys that are spread evenly below 2**31, in linear time: by bucket, and then by insertion."""
+    count = len(keys)
+    for i in range(count):
+        ends[np.uint64((keys[i] * count >> 31) + 1)] += 1
+    for bucket in range(count):
+        ends[bucket + 1] += ends[bucket]
+    for i in range(count):
+        bucket = np.uint64(keys[i] * count >> 31)
+        order[np.uint64(ends[bucket])] = keys[i] << 32 | i
+        ends[bucket] += 1
+    for i in range(1, count):
+        item, at = order[i], i
+        while at and order[at - 1] > item:
+            order[at] = order[at - 1]
+            at -= 1
+        order[at] = item
+    for i in range(count):
+        order[i] &= 0xFFFFFFFF
 
 
 @kernels.exact_kernel

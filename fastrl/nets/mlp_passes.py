@@ -154,3 +154,71 @@ def jvp(net: Net, space: Workspace, x: ndarray, direction: ndarray, out: ndarray
             if not last:
                 h, before, at = _block(space.tape, at, rows, width), tangent, at + rows * width
                 scale_by_slope(flat(tangent), flat(h), activation)
+
+
+@lean_kernel
+def record_signals(net: Net, space: Workspace, grad_out: ndarray, signals: ndarray) -> None:
+    """Sets `signals`, which is laid out like the tape, to what `backward` would pass down to each hidden layer."""
+    params, layers, activation = net
+    for index in range(len(layers) - 1, 0, -1):
+        offset, inputs, splits, width = layers[index]
+        transpose(_block(space.transposed, offset, width, inputs), _block(params, offset, inputs, width))
+        before = 0  # hidden units in the layers before the one that feeds this one
+        for earlier in range(index - 1):
+            before += layers[earlier, WIDTH]
+        for first in range(0, len(grad_out), BLOCK):
+            rows, last = min(BLOCK, len(grad_out) - first), index == len(layers) - 1
+            at = first * space.tape.shape[1] + rows * before
+            below = _block(signals, at, rows, inputs * splits)
+            above = (
+                _block(grad_out, first * width, rows, width) if last else _block(signals, at + below.size, rows, width)
+            )
+            _pass_down(below, above, space.transposed, layers[index])
+            scale_by_slope(flat(below), flat(_block(space.tape, at, rows, inputs * splits)), activation)
+
+
+@lean_kernel
+def outer_products(
+    net: Net, space: Workspace, x: ndarray, grad_out: ndarray, signals: ndarray, direction: ndarray, out: ndarray
+) -> None:
+    """Sets `out` to the sum over rows of g (g . direction), where g is the row's own gradient, J' grad_out.
+
+    `signals` comes from `record_signals`. It takes half the arithmetic of a `jvp` and a `backward`.
+    """
+    layers, along = net.layers, space.signals[1]
+    for first in range(0, len(x), BLOCK):
+        rows = min(BLOCK, len(x) - first)
+        for row in range(rows):
+            along[row] = 0
+        for adding in range(2):  # first find g . direction for each row, and then add up the rows
+            h, at = _block(x, first * x.shape[1], rows, x.shape[1]), first * space.tape.shape[1]
+            for index in range(len(layers)):
+                last, width = index == len(layers) - 1, layers[index, WIDTH]
+                signal = _block(grad_out, first * width, rows, width) if last else _block(signals, at, rows, width)
+                spare = _block(space.signals, 0, rows, width)
+                if adding:
+                    _scale_rows(flat(spare), flat(signal), along, rows)
+                    _add_gradient(out, h, spare, layers[index], space, min(first, 1))
+                else:
+                    _affine(spare, h, direction, layers[index], space.thin, np.int64(0))
+                    _add_row_dots(along, flat(spare), flat(signal), rows)
+                h, at = _block(space.tape, at, rows, width), at + rows * width
+
+
+@helper
+def _scale_rows(out: ndarray, source: ndarray, factors: ndarray, rows: int) -> None:
+    width = np.uint64(len(source) // rows)
+    for row in range(np.uint64(rows)):
+        factor = factors[row]
+        for j in range(width):
+            out[row * width + j] = factor * source[row * width + j]
+
+
+@helper
+def _add_row_dots(totals: ndarray, a: ndarray, b: ndarray, rows: int) -> None:
+    width = np.uint64(len(a) // rows)
+    for row in range(np.uint64(rows)):
+        total = np.float32(0)
+        for j in range(width):
+            total += a[row * width + j] * b[row * width + j]
+        totals[row] += total

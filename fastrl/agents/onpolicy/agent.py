@@ -114,18 +114,19 @@ class OnPolicyAgent(Agent):
 
         def improve_policy() -> None:
             report.update(self.improve(batch, average))
+            self.phases.enter("normalise")
+            if self._normalizer is not None and not untrained:
+                self._update_normalizer()
             self.phases.enter("critic")
 
-        def fit_critic_and_normalizer() -> None:
+        def fit_critic() -> None:
             if self._side_by_side and torch.get_num_threads() != self.threads:  # each thread has its own count
                 torch.set_num_threads(self.threads)
             if self.critic_trainer:
                 self.critic_trainer.critic.change_units(of_returns, of_advantages.mean)
                 self.critic_trainer.fit(batch.inputs, returns)
-            if self._normalizer is not None and not untrained:
-                self._update_normalizer()
 
-        tasks = (improve_policy, fit_critic_and_normalizer)
+        tasks = (improve_policy, fit_critic)
         if self._side_by_side:
             kernels.parallel(lambda part: tasks[part](), len(tasks))
         else:

@@ -28,6 +28,8 @@ class KernelStep:
         self._log_std = slice(actor.model.size, None)
         self._edges, self._outputs = distributions.group_edges(actor.spec.action_groups), actor.spec.action_size
         self._vectors = [aligned(len(self.net.params)) for _ in range(5)]
+        self._rank_one = actor.spec.action_groups == (2,) if actor.groups else self._outputs == 1
+        self._signals = aligned(*self._space.tape.shape) if self._rank_one else None
 
     def _distribution(self, space: mlp_passes.Workspace, inputs: ndarray, action_mask: ndarray) -> Distribution:
         outputs = np.empty((len(inputs), self._outputs), f32)
@@ -35,6 +37,32 @@ class KernelStep:
         mlp_passes.forward(self.net, space, inputs, outputs)
         distributions.normalize(distribution, action_mask)
         return distribution
+
+    def fisher_product(self, inputs: ndarray, action_mask: ndarray) -> Callable[[ndarray, ndarray], None]:
+        """Returns a function of (v, image) that sets `image` to F v, where F is the Fisher matrix of these states."""
+        net, space, log_std = self.net, self._space, self._log_std
+        distribution = self._distribution(space, inputs, action_mask)
+        signal = np.zeros_like(distribution.outputs)
+
+        def product(v: ndarray, image: ndarray) -> None:
+            mlp_passes.jvp(net, space, inputs, v, signal)
+            distributions.metric(distribution, signal, v[log_std], image[log_std])
+            mlp_passes.backward(net, space, inputs, signal, image)
+
+        def rank_one_product(v: ndarray, image: ndarray) -> None:
+            mlp_passes.outer_products(net, space, inputs, signal, self._signals, v, image)
+            image[log_std] = 2 * v[log_std]
+
+        if not self._rank_one:
+            return product
+        # Each state's metric is the outer product of one vector with itself, which need be passed down only once.
+        if len(self._edges):
+            signal[:, 0] = np.sqrt(distribution.p[:, 0] * distribution.p[:, 1] / len(inputs))
+            signal[:, 1] = -signal[:, 0]
+        else:
+            signal[:] = np.exp(-distribution.log_std) / math.sqrt(len(inputs))
+        mlp_passes.record_signals(net, space, signal, self._signals)
+        return rank_one_product
 
     def natural_gradient(
         self, batch: BatchArrays, fisher_rows: ndarray
@@ -47,16 +75,13 @@ class KernelStep:
         distributions.score(old, batch.action, batch.advantage / steps, f32(0), signal, gradient[self._log_std])
         mlp_passes.backward(self.net, self._space, batch.inputs, signal, gradient)
 
-        inputs, signal = batch.inputs.take(fisher_rows, 0), signal[: len(fisher_rows)]
-        fisher = self._distribution(self._space, inputs, batch.action_mask.take(fisher_rows, 0))
+        product = self.fisher_product(batch.inputs.take(fisher_rows, 0), batch.action_mask.take(fisher_rows, 0))
         x[:], residual[:], direction[:] = 0, gradient, gradient
         size = _dot(residual, residual)
         for _ in range(options.cg_iterations):
             if not size > options.cg_tolerance:
                 break
-            mlp_passes.jvp(self.net, self._space, inputs, direction, signal)
-            distributions.metric(fisher, signal, direction[self._log_std], image[self._log_std])
-            mlp_passes.backward(self.net, self._space, inputs, signal, image)
+            product(direction, image)
             size = _conjugate_gradient_step(x, residual, direction, image, f32(options.cg_damping), size)
         curvature = _dot(x, gradient - residual)
         step = x * f32(math.sqrt(2 / curvature)) if 1e-38 < curvature < math.inf else np.zeros_like(x)
