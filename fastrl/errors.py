@@ -1,8 +1,10 @@
 """The kinds of failure that fastrl explains in one message."""
 
+import contextlib
 import difflib
 import importlib
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 
@@ -19,10 +21,24 @@ class Diverged(RunError):
 
 
 def suggest(name: str, known: Iterable[str], count: int = 3) -> str:
-    """A sentence that offers the known names nearest to a wrong one, or nothing if none is near."""
+    """Returns a sentence that offers the known names nearest to a wrong one, or nothing if none is near."""
     folded = {candidate.lower(): candidate for candidate in known}
     near = difflib.get_close_matches(name.lower(), folded, n=count)
     return f" Did you mean {' or '.join(folded[match] for match in near)}?" if near else ""
+
+
+@contextlib.contextmanager
+def plain_warnings(subject: str = "") -> Iterator[None]:
+    """Prints warnings without a file and a line, which on the command line would only point into fastrl."""
+
+    def plain(message: Warning | str, category: type[Warning], *_: object, **__: object) -> str:
+        return f"fastrl: {subject}{'warning' if category is UserWarning else category.__name__}: {message}\n"
+
+    usual, warnings.formatwarning = warnings.formatwarning, plain
+    try:
+        yield
+    finally:
+        warnings.formatwarning = usual
 
 
 def require(module: str, extra: str) -> Any:

@@ -114,6 +114,8 @@ def joined(timeout: float) -> Iterator[Ranks]:
     ranks = Ranks(int(os.environ["RANK"]), launched())
     if not dist.is_initialized():
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
+        if "nccl" in backend:  # a failed exchange is to raise, so that rank 0 can save, and not to abort the process
+            os.environ |= {"TORCH_NCCL_BLOCKING_WAIT": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}
         patience = datetime.timedelta(seconds=timeout)
         with ranks._in_touch():
             store = _MEETING_PLACE.next_room(patience)

@@ -28,7 +28,9 @@ def usable_cpus() -> int:
 def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
+        free, total = torch.cuda.mem_get_info(device)
+        allowed = total * torch.cuda.get_per_process_memory_fraction()  # a sweep's runs may share a card
+        return int(min(free + cached, allowed - torch.cuda.memory_allocated(device)))
     return min([psutil.virtual_memory().available, *_cgroup("memory.max")])
 
 
@@ -48,12 +50,28 @@ def require_memory(size: float, device: torch.device, what: str, remedy: str) ->
 
 
 def pick_device(name: str) -> torch.device:
-    if name == "cuda" and not torch.cuda.is_available():
-        cause = "no CUDA device is visible" if torch.version.cuda else "this build of torch has no CUDA support"
+    """Returns the device of this name. "auto" takes a GPU if one works; a run weighs it up in `runs.device`."""
+    if name not in ("auto", "cpu", "cuda"):
+        raise UsageError(f"device must be one of auto, cpu, cuda, not {name!r}.")
+    if name == "cpu":
+        return CPU
+    if (fault := gpu_fault()) and name == "cuda":
         raise UsageError(
-            f"device cuda was asked for, but {cause}. Use --device cpu, or a CUDA build of torch and a GPU."
+            f"device cuda was asked for, but {fault}. Use --device cpu, or a GPU and a CUDA build of torch for it."
         )
-    return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
+    return CPU if fault else torch.device("cuda")
+
+
+def gpu_fault() -> str:
+    """Returns why no GPU can be used, or "" if one can. A visible card may be too old or too new for this torch."""
+    if not torch.cuda.is_available():
+        return "no CUDA device is visible" if torch.version.cuda else "this build of torch has no CUDA support"
+    own = int(os.environ.get("LOCAL_RANK", 0)) % max(1, torch.cuda.device_count())  # leaves other ranks' cards alone
+    try:
+        torch.zeros(1, device=f"cuda:{own}" if own else "cuda").add_(1).item()
+    except (RuntimeError, AssertionError) as error:
+        return f"this torch cannot run on the GPU ({str(error).splitlines()[0]})"
+    return ""
 
 
 def gains_from_bf16(device: torch.device) -> bool:

@@ -1,14 +1,15 @@
 """The command line. A command imports what it needs when it runs, so `--help` never waits for torch."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
-import warnings
 from collections.abc import Sequence
 
 import fastrl
 from fastrl.cli import machine, saved, training
-from fastrl.errors import RunError, UsageError, suggest
+from fastrl.errors import RunError, UsageError, plain_warnings, suggest
 
 # Each takes the words after its name.
 COMMANDS = {
@@ -25,30 +26,17 @@ COMMANDS = {
 }
 
 
-def _plain_warning(message: Warning | str, category: type[Warning], *_: object, **__: object) -> str:
-    """On the command line, the file and line of a warning would only point into fastrl."""
-    return f"fastrl: {'warning' if category is UserWarning else category.__name__}: {message}\n"
-
-
 def main(argv: Sequence[str] | None = None) -> None:
     """Runs the command that `argv` gives, or else the one on the command line."""
+    if argv is None:
+        # torch and numba make a million lasting objects. Collecting among them, at import and at exit, takes a second.
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
     name, *args = (sys.argv[1:] if argv is None else argv) or ["--help"]
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    usual_format, warnings.formatwarning = warnings.formatwarning, _plain_warning
     try:
-        if name == "--version":
-            print(f"fastrl {fastrl.__version__}")
-        elif name in ("-h", "--help"):
-            print(f"usage: fastrl COMMAND [OPTIONS]\n\n{str(fastrl.__doc__).splitlines()[0]}\n")
-            for command, function in COMMANDS.items():
-                print(f"  {command:<9}{function.__doc__}")
-            print("\n`fastrl COMMAND --help` lists a command's options.")
-        elif name in COMMANDS:
-            COMMANDS[name](args)
-        else:
-            raise UsageError(
-                f"Unknown command {name!r}; the commands are {', '.join(COMMANDS)}.{suggest(name, COMMANDS)}"
-            )
+        with plain_warnings():
+            _dispatch(name, args)
     except (UsageError, RunError) as error:
         print(f"fastrl: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)
@@ -58,4 +46,17 @@ def main(argv: Sequence[str] | None = None) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     finally:
         signal.signal(signal.SIGTERM, before)
-        warnings.formatwarning = usual_format
+
+
+def _dispatch(name: str, args: Sequence[str]) -> None:
+    if name == "--version":
+        print(f"fastrl {fastrl.__version__}")
+    elif name in ("-h", "--help"):
+        print(f"usage: fastrl COMMAND [OPTIONS]\n\n{str(fastrl.__doc__).splitlines()[0]}\n")
+        for command, function in COMMANDS.items():
+            print(f"  {command:<9}{function.__doc__}")
+        print("\n`fastrl COMMAND --help` lists a command's options.")
+    elif name in COMMANDS:
+        COMMANDS[name](args)
+    else:
+        raise UsageError(f"Unknown command {name!r}; the commands are {', '.join(COMMANDS)}.{suggest(name, COMMANDS)}")

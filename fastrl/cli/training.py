@@ -1,15 +1,13 @@
 """The commands that train."""
 
-import collections
 import contextlib
 import dataclasses
 import os
 import shlex
-import statistics
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import tomli_w
 
@@ -22,8 +20,8 @@ from fastrl.errors import RunError
 from fastrl.runs import start
 from fastrl.runs.config import SHARED, overridden, read_config, resolve
 from fastrl.runs.folder import CONFIG, SWEEP
-from fastrl.runs.summary import describe_info, describe_scores
-from fastrl.sweeps import local
+from fastrl.runs.summary import describe_scores
+from fastrl.sweeps import local, statistics
 from fastrl.sweeps.plan import SweepConfig, read_grid
 
 if TYPE_CHECKING:
@@ -43,7 +41,7 @@ def train(args: Sequence[str]) -> None:
         with contextlib.closing(resolve(agent, flags, file)) as settings:
             from fastrl.runs.build import check_buildable
 
-            check_buildable(settings, on_this_machine=False)
+            check_buildable(settings)
             print(tomli_w.dumps(settings.table()), end="")
     else:
         _report_run(lambda: start.train(agent, **flags), flags.get("quiet", False))
@@ -131,27 +129,10 @@ def _report_run(execute: Callable[[], start.Run], quiet: bool) -> None:
         )
 
 
-def _median_info(summaries: list[dict[str, Any]]) -> dict[str, float | None]:
-    values = collections.defaultdict(list)
-    for summary in summaries:
-        for key, value in summary.get("eval_info", {}).items():
-            if value is not None:
-                values[key].append(value)
-    return {key: statistics.median(given) for key, given in values.items()}
-
-
 def _report_sweep(done: "Sweep", quiet: bool) -> None:
-    groups = collections.defaultdict(list)
-    for result in done.results:
-        if result["status"] == "finished":
-            groups[result["run"].rpartition("/")[0] or result["summary"]["env"]].append(result["summary"])
-    for name, summaries in () if quiet else groups.items():
-        returns, seconds = ([summary[key] for summary in summaries] for key in ("eval_return", "train_seconds"))
-        print(
-            f"{name:<{max(map(len, groups))}}  median eval return {statistics.median(returns):,.2f} "
-            f"({min(returns):,.2f} to {max(returns):,.2f}){describe_info(_median_info(summaries))} "
-            f"over {len(returns)} seed(s), median {statistics.median(seconds):,.1f} s of training"
-        )
+    width = max((len(group["group"]) for group in done.groups), default=0)
+    for group in () if quiet else done.groups:
+        print(f"{group['group']:<{width}}  {statistics.describe(group)}")
     if any(result["status"] == "unfinished" for result in done.results):
         _tell_how_to_go_on(done.path, SWEEP)
     if failed := [f"{result['run']}: {result['error']}" for result in done.results if result["error"]]:

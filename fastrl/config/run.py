@@ -52,7 +52,7 @@ class RunOptions:
     num_envs: int | None = option(None, "Envs stepped together; es has one for each member.", low=1, high=2**24)
     backend: Literal["auto", "native", "envpool", "gymnasium"] = option("auto", "auto tries them in this order.")
     subprocesses: bool = option(False, "Give each Gymnasium env a process; pays when a step is slow.", resumable=True)
-    device: Literal["auto", "cpu", "cuda"] = option("auto", "auto takes a GPU if there is one.", resumable=True)
+    device: Literal["auto", "cpu", "cuda"] = option("auto", "auto takes the one that will be faster.", resumable=True)
     precision: Literal["auto", "float32", "tf32", "bf16"] = option(
         "auto", "auto takes bf16 where it is faster.", resumable=True
     )

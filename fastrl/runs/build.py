@@ -1,42 +1,35 @@
 """From settings to an agent that is ready to iterate."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
-import torch
-
-from fastrl.agents.api import Actor, Agent, Context
-from fastrl.agents.registry import Family
+from fastrl.agents.api import Agent, Context
 from fastrl.backend import CPU, Backend, machine
 from fastrl.backend.distributed import Ranks
 from fastrl.backend.graphs import Graphs
-from fastrl.envs.spec import Spec
-from fastrl.errors import UsageError
-from fastrl.nets.model import seeded
 from fastrl.phases import Phases
-from fastrl.runs import archive
-from fastrl.runs.config import RunOptions, Settings
-from fastrl.seeding import derive
+from fastrl.runs import device as devices
+from fastrl.runs.actors import build_actor, check_own, seeded_if_own
+from fastrl.runs.config import Settings
 
 
-def device_for(run: RunOptions) -> torch.device:
-    """Returns the run's device, and refuses the options that it cannot serve."""
-    device = machine.pick_device(run.device)
-    for_gpus = {"cuda_graphs": run.cuda_graphs, "compile": run.compile, "tf32": run.precision == "tf32"}
-    for name, asked in for_gpus.items():
-        if asked and device.type != "cuda":
-            raise UsageError(f"{name} needs a GPU, and this run is on the CPU. Turn it off, or use --device cuda.")
-    return device
+def thread_budget(settings: Settings, ranks: Ranks) -> int:
+    """Returns the threads of this process: those asked for, or its share of the machine."""
+    return settings.run.threads or max(1, machine.usable_cpus() // ranks.neighbours)
 
 
 @contextlib.contextmanager
 def build(
-    settings: Settings, phases: Phases | None = None, ranks: Ranks | None = None
+    settings: Settings, phases: Phases | None = None, ranks: Ranks | None = None, say: Callable[[str], object] = str
 ) -> Iterator[tuple[Context, Agent]]:
-    """Gives the agent of these settings and its context, with torch held to the agent's share of the threads."""
+    """Gives the agent of these settings and its context, with torch held to the agent's share of the threads.
+
+    `say` gets the sentence that explains the choice of the device, which is empty if the user made it.
+    """
     run, ranks = settings.run, ranks or Ranks()
-    device, threads = device_for(run), run.threads or max(1, machine.usable_cpus() // ranks.neighbours)
+    threads = thread_budget(settings, ranks)
+    device, why = devices.choose(settings, threads, ranks)
+    say(why)
     if device.type == "cuda":
         ranks.take_gpu()
     context = Context(
@@ -50,42 +43,14 @@ def build(
         ranks=ranks,
     )
     with machine.gpu_settings(device, run.precision):
-        with machine.torch_threads(threads), _seeded_if_own(settings.family, run.seed):
+        with machine.torch_threads(threads), seeded_if_own(settings.family, run.seed):
             agent = settings.family.load()(settings.config, context)
         if settings.family.own:
-            _check_own(agent)
+            check_own(agent)
         with contextlib.closing(agent.env), machine.torch_threads(agent.threads):
             yield context, agent
 
 
-def check_buildable(settings: Settings, on_this_machine: bool) -> None:
-    """Raises what a run would on building its network and, `on_this_machine`, on choosing its device."""
-    if on_this_machine:
-        device_for(settings.run)
+def check_buildable(settings: Settings) -> None:
+    """Raises what a run would on building its network."""
     build_actor(settings.family, settings.config, settings.source.spec, CPU)
-
-
-def build_actor(chosen: Family, config: Any, spec: Spec, backend: Backend) -> Actor:
-    """Returns a new actor of an agent, to load saved state into."""
-    with _seeded_if_own(chosen, 0):
-        return chosen.load().Actor(config, spec, backend)
-
-
-def _seeded_if_own(chosen: Family, seed: int) -> contextlib.AbstractContextManager:
-    """A user's modules draw their first weights from torch's global generator, so it is seeded while they are built."""
-    return seeded(derive(seed, "weights")) if chosen.own else contextlib.nullcontext()
-
-
-def _check_own(agent: Agent) -> None:
-    """Finds now the mistakes in a user's agent that would otherwise show only when it is first saved."""
-    name = type(agent).__name__
-    if not hasattr(agent, "context"):
-        raise UsageError(f"{name}.__init__ must call super().__init__(options, context).")
-    for part, how in (("env", "context.make_env()"), ("actor", "self.Actor(options, context.spec, context.backend)")):
-        if not hasattr(agent, part):
-            raise UsageError(f"{name}.__init__ must set self.{part}, as in self.{part} = {how}.")
-    state = agent.actor.state_dict()
-    unsaved = [key for key, part in vars(agent.actor).items() if isinstance(part, torch.nn.Module)]
-    if unsaved and not state:
-        raise UsageError(f"{type(agent.actor).__name__} saves nothing. Name its state, as in saved = {tuple(unsaved)}.")
-    archive.check({"actor": state, "agent": agent.state_dict()})

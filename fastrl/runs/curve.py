@@ -1,39 +1,96 @@
-"""The learning curve. It draws on a bare Figure, so matplotlib's backend and pyplot are never touched."""
+"""A run's curve.png. Pillow draws it, because importing matplotlib takes longer than many a whole run."""
 
+import functools
+import importlib.util
+import math
 import textwrap
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter
+from PIL import Image, ImageDraw, ImageFont
 
 from fastrl.runs.files import replacing
 
+_SIZE = (880, 660)
+_LEFT, _TOP, _RIGHT, _BOTTOM = 80, 62, 856, 420  # of the plot
+_SMOOTHING = 2  # the lines are drawn this many times larger, and then reduced
 _LONGEST_SETTING = 200  # an env's arguments may hold a whole data set
 _LINES = {
-    "return_mean": ("training, mean", "-"),
-    "return_best": ("best member", ":"),
-    "return_worst": ("worst member", ":"),
-    "eval_return": ("greedy evaluation", ".-"),
+    "return_best": ("best member", "#a8d5a2"),
+    "return_worst": ("worst member", "#cfcfcf"),
+    "return_mean": ("training, mean", "#1f77b4"),
+    "eval_return": ("greedy evaluation", "#d62728"),
 }
 
 
+@functools.cache
+def _font(size: int, name: str = "DejaVuSans") -> ImageFont.FreeTypeFont:
+    """Returns one of matplotlib's fonts, which cover far more letters than Pillow's own."""
+    package: Any = importlib.util.find_spec("matplotlib")
+    file = Path(package.origin).parent / "mpl-data" / "fonts" / "ttf" / f"{name}.ttf"
+    return ImageFont.truetype(file, size, layout_engine=ImageFont.Layout.BASIC)
+
+
+def ticks(low: float, high: float) -> np.ndarray:
+    """Returns a few evenly spaced round numbers, from at most `low` to at least `high`."""
+    if high - low <= 1e-6 * abs(high):
+        low, high = low - (abs(low) / 10 or 1), high + (abs(high) / 10 or 1)
+    power = 10.0 ** math.floor(math.log10((high - low) / 7))
+    step = next(power * factor for factor in (1, 2, 5, 10) if power * factor * 7 >= high - low)
+    return step * np.arange(math.floor(low / step), math.ceil(high / step) + 1)
+
+
+def _count(steps: float) -> str:
+    unit, suffix = next(pair for pair in ((1e9, "G"), (1e6, "M"), (1e3, "k"), (1, "")) if max(steps, 1) >= pair[0])
+    return f"{steps / unit:g}{suffix}"
+
+
+def _pixels(values: np.ndarray, axis: np.ndarray, first: float, last: float) -> np.ndarray:
+    return np.interp(values, axis[[0, -1]], [first, last])
+
+
+def _plot(curves: dict[str, np.ndarray], across: np.ndarray, up: np.ndarray) -> Image.Image:
+    """Returns the inside of the plot: its grid, and a line for each array [2, points] of steps and returns."""
+    width, height = _SMOOTHING * (_RIGHT - _LEFT), _SMOOTHING * (_BOTTOM - _TOP)
+    pen = ImageDraw.Draw(image := Image.new("RGB", (width, height), "white"))
+    margin = 4 * _SMOOTHING  # so that a point on the edge is whole
+    for x in _pixels(across, across, margin, width - margin):
+        pen.line([(x, margin), (x, height - margin)], "#e0e0e0", _SMOOTHING)
+    for y in _pixels(up, up, height - margin, margin):
+        pen.line([(margin, y), (width - margin, y)], "#e0e0e0", _SMOOTHING)
+    for name, (steps, values) in curves.items():
+        xs, ys = _pixels(steps, across, margin, width - margin), _pixels(values, up, height - margin, margin)
+        points = np.stack([xs, ys], 1).tolist()
+        pen.line([tuple(point) for point in points], _LINES[name][1], 2 * _SMOOTHING)
+        for point in points if name == "eval_return" or len(points) == 1 else ():
+            pen.circle(point, 3 * _SMOOTHING, _LINES[name][1])
+    return image.reduce(_SMOOTHING)
+
+
 def draw(path: Path, metrics: dict[str, list[float]], settings: dict[str, Any], env: str) -> None:
-    figure = Figure(figsize=(8, 6))
-    axes = figure.add_axes((0.1, 0.36, 0.87, 0.58))
-    steps = np.array(metrics["env_steps"])
-    for name, (label, style) in _LINES.items():
-        if name in metrics:
-            values = np.array(metrics[name])
-            axes.plot(steps[~np.isnan(values)], values[~np.isnan(values)], style, label=label)
-    axes.set(xlabel="steps", ylabel="return")
-    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    axes.set_title(f"{settings['agent']} on {env}", parse_math=False)
-    axes.grid(alpha=0.3)
-    axes.legend()
+    """Draws the returns in `metrics` against the steps, above a list of the run's settings."""
+    columns = {name: np.array([metrics["env_steps"], metrics[name]]) for name in _LINES if name in metrics}
+    curves = {name: kept for name, both in columns.items() if (kept := both[:, np.isfinite(both[1])]).size}
+    returns = [value for _, values in curves.values() for value in (values.min(), values.max())] or [0.0]
+    across, up = ticks(0, max(5, *metrics["env_steps"])), ticks(min(returns), max(returns))
+
+    pen = ImageDraw.Draw(image := Image.new("RGB", _SIZE, "white"))
+    image.paste(_plot(curves, across, up), (_LEFT, _TOP))
+    for steps, x in zip(across, _pixels(across, across, _LEFT + 4, _RIGHT - 4), strict=True):
+        pen.text((x, _BOTTOM + 2), _count(steps), "black", _font(13), "ma")
+    for value, y in zip(up, _pixels(up, up, _BOTTOM - 4, _TOP + 4), strict=True):
+        pen.text((_LEFT - 4, y), f"{value:,.7g}", "black", _font(13), "rm")
+    middle = (_LEFT + _RIGHT) / 2
+    pen.text((middle, _BOTTOM + 22), "steps", "black", _font(14), "ma")
+    pen.text((_LEFT - 4, _TOP - 16), "return", "black", _font(14), "rm")
+    pen.text((middle, 10), " ".join(f"{settings['agent']} on {env}".split()), "black", _font(17), "ma")
+    x = _LEFT + 24.0
+    for label, colour in (_LINES[name] for name in reversed(curves)):
+        pen.line([(x, _TOP - 16), (x + 20, _TOP - 16)], colour, 3)
+        pen.text((x + 26, _TOP - 16), label, "black", _font(13), "lm")
+        x += 50 + _font(13).getlength(label)
     words = "  ".join(f"{key}={value}".replace(", ", ",")[:_LONGEST_SETTING] for key, value in settings.items())
-    listing = textwrap.fill(words, 130, break_on_hyphens=False)
-    figure.text(0.03, 0.26, listing, va="top", size=6.8, family="monospace", parse_math=False)
+    pen.text((20, _BOTTOM + 50), textwrap.fill(words, 138, break_on_hyphens=False), "#333", _font(10, "DejaVuSansMono"))
     with replacing(path) as partial:
-        figure.savefig(partial, format="png", dpi=110)
+        image.save(partial, "png", compress_level=3)

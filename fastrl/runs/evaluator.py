@@ -12,11 +12,11 @@ from torch import Tensor
 from fastrl.agents.api import Actor, Agent, Context
 from fastrl.config.run import FEWEST_FOR_A_TARGET
 from fastrl.errors import UsageError
-from fastrl.runs.build import build_actor
+from fastrl.runs.actors import build_actor
 from fastrl.runs.config import Settings, reaches
 from fastrl.runs.evaluate import MOST_ENVS, Episodes, evaluate
 from fastrl.runs.policy_file import SavedPolicy
-from fastrl.runs.schedule import Schedule, Spent
+from fastrl.runs.schedule import Schedule, Spent, episodes_at_once
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,9 +49,8 @@ class Evaluator:
         if source is not settings.source or not source.single_instance:
             most = 1 if source.single_instance else agent.env.num_envs if run.subprocesses else MOST_ENVS
             try:
-                self.env = dataclasses.replace(context, source=source).make_env(
-                    min(run.eval_episodes, most), "evaluate"
-                )
+                wanted = min(episodes_at_once(settings), most)
+                self.env = dataclasses.replace(context, source=source).make_env(wanted, "evaluate")
             except UsageError as error:
                 raise UsageError(
                     f"Evaluation needs envs of its own. {error} To evaluate on the training env, use --single-instance."

@@ -20,7 +20,7 @@ from fastrl.envs.options import EnvOptions
 from fastrl.envs.source import EnvSource
 from fastrl.errors import UsageError
 from fastrl.runs import consent, policy_file
-from fastrl.runs.build import build_actor
+from fastrl.runs.actors import build_actor
 from fastrl.runs.config import check_given, evaluated_env, find_other
 from fastrl.runs.evaluate import MOST_ENVS, Episodes, evaluate, greedy
 from fastrl.seeding import Stream, derive

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from fastrl.backend.distributed import Ranks
 from fastrl.config import options
 from fastrl.errors import RunError, UsageError
-from fastrl.runs import consent, folder, policy_file, resuming, signals, warm_start
+from fastrl.runs import consent, curve, folder, policy_file, resuming, signals, warm_start
 from fastrl.runs.build import build
 from fastrl.runs.clock import Clock
 from fastrl.runs.config import SHARED, Settings
@@ -37,10 +37,11 @@ def lead(settings: Settings, ranks: Ranks, clock: Clock, callback: Callback | No
             folder.refuse_existing(Path(run.out))
         events = stack.enter_context(contextlib.closing(EventWriter(run.tensorboard)))
         stack.enter_context(clock.listening())
-        context, agent = stack.enter_context(build(settings, ranks=ranks))
+        notes: list[str] = []
+        context, agent = stack.enter_context(build(settings, ranks=ranks, say=notes.append))
         evaluator = stack.enter_context(contextlib.closing(Evaluator(settings, context, agent)))
         loop = Loop(settings, context, agent, evaluator, clock)
-        notes = _restore(loop, saved)
+        notes += _restore(loop, saved)
         if not resume:
             path = Path(run.out) if run.out else folder.fresh_path(settings.agent, context.spec.name)
             home = stack.enter_context(folder.RunFolder(path))
@@ -51,7 +52,9 @@ def lead(settings: Settings, ranks: Ranks, clock: Clock, callback: Callback | No
         del saved  # its tensors keep the old file mapped
         home.write_config(settings.table())
         consent.remember(settings.table())
-        progress = Progress("\n".join([_title(loop, home.path), *notes]), run.quiet, settings.env_options.info)
+        progress = Progress(
+            "\n".join([_title(loop, home.path), *filter(None, notes)]), run.quiet, settings.env_options.info
+        )
         with signals.catching(loop.interrupt) as caught:
             try:
                 with progress:
@@ -86,7 +89,7 @@ def _restore(loop: Loop, saved: resuming.SavedRun | None) -> list[str]:
         loop.restore_best(saved.best, judge_again=not saved.same_env or resuming.may_have_been_edited(settings))
     if not loop.evaluator.env:
         notes.append("Evaluation uses the training env, whose episodes restart each time.")
-    return [note for note in notes if note]
+    return notes
 
 
 def _title(loop: Loop, path: Path) -> str:
@@ -98,8 +101,6 @@ def _title(loop: Loop, path: Path) -> str:
 
 def _draw_curve(path: Path, settings: Settings) -> None:
     if metrics := read_metrics(path):  # a signal may have come before the first report
-        from fastrl.runs import curve  # the first step does not wait for matplotlib
-
         curve.draw(path / folder.CURVE, metrics, settings.table(), settings.source.spec.name)
 
 

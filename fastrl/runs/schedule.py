@@ -16,7 +16,7 @@ from fastrl.runs.evaluate import Episodes
 
 _HEAD_START = 4e6  # microseconds of training that count as done from the start, so that a short run skips nothing
 _LONGEST_CONFIRMATION = 2e6  # microseconds, beyond which no further round is begun
-_MOST_ROUNDS = 5
+_MOST_EPISODES = 100  # of a confirmation, unless eval_episodes is more
 
 
 class Costs(NamedTuple):
@@ -39,6 +39,13 @@ def costs_of(settings: Settings, on_gpu: bool) -> Costs:
     }.get(source.backend, (10, 2000))
     learning = {"es": 0, "ppo": 0.7, "trpo": 1}.get(settings.agent, 2.5)
     return Costs(400 if images or on_gpu else 60, *step, learning * (40 if images else 1))
+
+
+def episodes_at_once(settings: Settings) -> int:
+    """Returns how many envs evaluation can use. Compiled ones are so cheap that a confirmation plays all in one go."""
+    episodes = settings.run.eval_episodes
+    cheap = settings.run.eval_quick and settings.eval_source.backend == "native"
+    return max(episodes, _MOST_EPISODES) if cheap else episodes
 
 
 @dataclasses.dataclass
@@ -97,13 +104,13 @@ class Schedule:
         """
         episodes, target = self.run.eval_episodes, self.run.target_return
         if played is None:
-            return episodes // 4 if self._fewer_pays else episodes
+            return episodes // 4 if self._fewer_pays else max(episodes, min(self.env.num_envs, _MOST_EPISODES))
         count = len(played.returns)
         margin, error = played.returns.mean() - target, np.std(played.returns, ddof=1) / math.sqrt(count)
         if count < episodes:
             return 0 if margin < -error - 1e-6 * abs(target or 0) else episodes - count
         cost = played.calls * self.costs.call + self._stepped(played.calls, played.steps) * self.costs.dearest_step
-        undecided = abs(margin) < error and count < _MOST_ROUNDS * episodes and cost < _LONGEST_CONFIRMATION
+        undecided = abs(margin) < error and count < _MOST_EPISODES and cost < _LONGEST_CONFIRMATION
         return episodes if undecided else 0
 
     def _stepped(self, calls: float, steps: float) -> float:

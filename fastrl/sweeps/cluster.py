@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import logging
 import signal
 import socket
@@ -24,7 +25,7 @@ _SECONDS_BETWEEN_LOOKS = 1.0  # at the stop flag, each of which is a round trip
 
 @contextlib.contextmanager
 def connected(address: str, threads: int, gpu: bool) -> Iterator[None]:
-    """To a cluster that has room for such a run, which Ray would otherwise keep waiting for good."""
+    """Connects to a cluster, and refuses one with no room for such a run, for which Ray would wait for ever."""
     ray, on_sigterm = require("ray", "ray"), signal.getsignal(signal.SIGTERM)
     try:
         if address not in ("auto", "local"):  # Ray would retry for minutes
@@ -43,7 +44,7 @@ def connected(address: str, threads: int, gpu: bool) -> Iterator[None]:
         if 0 < (most := max(node["Resources"].get("CPU", 0) for node in ray.nodes())) < threads:
             raise UsageError(f"Each run is to have {threads} threads, but the largest Ray node has {most:g} CPUs.")
         if gpu and not ray.cluster_resources().get("GPU"):
-            raise UsageError("device cuda was asked for, but the Ray cluster has no GPU. Use --device cpu.")
+            raise UsageError("These runs need a GPU, but the Ray cluster has no GPU. Use --device cpu.")
         yield
     finally:
         ray.shutdown()
@@ -56,13 +57,14 @@ def run(
     import ray
 
     flag, task = ray.remote(num_cpus=0)(_Flag).remote(), ray.remote(num_cpus=threads, max_retries=0)(_carry_out)
-    waiting, told = collections.deque(jobs), False
+    has_gpus = bool(ray.cluster_resources().get("GPU"))
+    waiting, told = collections.deque(dataclasses.replace(job, gpu=job.gpu and has_gpus) for job in jobs), False
     running: dict[Any, Job] = {}
     while running or (waiting and not stopping()):
         while waiting and len(running) < at_once and not stopping():
             job = waiting.popleft()
             sent = [ray.put(piece) for piece in _pieces(home / job.name)]
-            running[task.options(num_gpus=int(job.needs_gpu)).remote(job, threads, sent, flag)] = job
+            running[task.options(num_gpus=int(job.gpu)).remote(job, threads, sent, flag)] = job
         if stopping() and not told:
             told = bool(flag.set.remote())
         for results in ray.wait(list(running), timeout=0.2)[0]:
@@ -86,7 +88,7 @@ class _Flag:
 
 
 def _carry_out(job: Job, threads: int, sent: list[Any], flag: Any) -> Iterator[Any]:
-    """On a node: yields the job's error or None, then its folder."""
+    """Runs a job on a node. Yields its error or None, and then its folder."""
     import ray
 
     looked, stop = 0.0, False

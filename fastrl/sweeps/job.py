@@ -11,7 +11,7 @@ from typing import Any
 from fastrl.config import code, options
 from fastrl.config.run import ENVS
 from fastrl.config.values import from_table, read_file
-from fastrl.errors import RunError, UsageError
+from fastrl.errors import RunError, UsageError, plain_warnings
 from fastrl.runs import start
 from fastrl.runs.config import SHARED, reaches
 from fastrl.runs.folder import CONFIG, SUMMARY
@@ -24,10 +24,8 @@ CHANGEABLE = frozenset(options.marked("resumable", *SHARED)).difference(ENVS)
 class Job:
     name: Path  # its folder, within the sweep's
     table: dict[str, Any]  # what its config.toml is to hold
-
-    @property
-    def needs_gpu(self) -> bool:
-        return self.table["device"] == "cuda"
+    gpu: bool = False  # whether it is to have a GPU
+    needs_gpu: bool = False  # whether it cannot run without one
 
     def check(self, folder: Path) -> None:
         """Refuses a folder that holds some other run."""
@@ -54,11 +52,15 @@ class Job:
 
     def advance(self, folder: Path, threads: int, should_stop: Callable[[], bool]) -> str | None:
         """Starts or resumes the run. Returns what went wrong, if anything did."""
+        import torch
+
         from fastrl.runs.loop import AlreadyFinished
 
         settings: dict[str, Any] = from_table(self.table) | {"threads": threads, "quiet": True}
+        if not self.gpu and torch.cuda.is_available():  # or `auto` could take a card that another run was given
+            settings["device"] = "cpu"
         try:
-            with contextlib.suppress(start.Interrupted, AlreadyFinished):
+            with contextlib.suppress(start.Interrupted, AlreadyFinished), plain_warnings(f"{self.name}: "):
                 if (folder / CONFIG).exists():
                     changes = {key: x for key, x in settings.items() if key in CHANGEABLE or code.is_reference(x)}
                     start.resume(folder, callback=lambda _: should_stop(), **changes)

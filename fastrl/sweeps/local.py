@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastrl.runs.signals import STOPS
 from fastrl.sweeps.job import Job
@@ -31,11 +31,12 @@ def run(
 ) -> Iterator[tuple[Job, str | None]]:
     """Yields each job as it ends, with its error. Once `stopping`, those that are running save and no more start."""
     waiting, idle, told = collections.deque(jobs), list[_Worker](), False
+    cards = _cards(at_once) if any(job.gpu for job in jobs) else [None] * at_once  # of the workers still to start
     busy: dict[Any, tuple[_Worker, Job]] = {}
     try:
         while busy or (waiting and not stopping()):
             while waiting and len(busy) < at_once and not stopping():
-                worker, job = idle.pop() if idle else _Worker(), waiting.popleft()
+                worker, job = idle.pop() if idle else _Worker(cards.pop()), waiting.popleft()
                 with contextlib.suppress(ConnectionError):  # it has died, as `recv` will find
                     worker.pipe.send((job, home / job.name, threads))
                 busy[worker.pipe] = worker, job
@@ -50,6 +51,7 @@ def run(
                     idle.append(worker)
                 except (EOFError, ConnectionError):
                     worker.end()
+                    cards.append(worker.card)
                     error = None if told else f"Its process died, with exit code {worker.process.exitcode}."
                 yield job, error
     finally:
@@ -57,11 +59,27 @@ def run(
             worker.end()
 
 
+class Card(NamedTuple):
+    """A worker's GPU."""
+
+    number: int
+    share: float  # of its memory
+
+
+def _cards(workers: int) -> list[Card | None]:
+    """Deals the workers out to the GPUs. Those that get the same one share its memory."""
+    import torch
+
+    numbers = [worker % torch.cuda.device_count() for worker in range(workers)]
+    return [Card(number, 1 / numbers.count(number)) for number in reversed(numbers)]
+
+
 class _Worker:
-    def __init__(self) -> None:
+    def __init__(self, card: Card | None) -> None:
+        self.card = card
         context: Any = multiprocessing.get_context(_START_METHOD)
         self.pipe, theirs = context.Pipe()
-        self.process = context.Process(target=_serve, args=(theirs,))
+        self.process = context.Process(target=_serve, args=(theirs, card))
         self.process.start()
         theirs.close()
 
@@ -71,13 +89,16 @@ class _Worker:
         self.process.join()
 
 
-def _serve(pipe: Connection) -> None:
-    """Signals are only noted, so the terminal's Ctrl-C and then the sweep's SIGTERM cannot cut a save short."""
+def _serve(pipe: Connection, card: Card | None) -> None:
+    """Takes jobs until the pipe closes. It only notes signals, so that a second one cannot cut a save short."""
     import numpy as np
     import torch
 
     np.random.seed()  # or all the workers would draw the numbers of the process that they were forked from
     torch.default_generator.seed()
+    if card:
+        torch.cuda.set_device(card.number)
+        torch.cuda.set_per_process_memory_fraction(card.share)
     signals: list[int] = []
     for number in STOPS:
         signal.signal(number, lambda caught, _: signals.append(caught))

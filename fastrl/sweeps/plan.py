@@ -14,7 +14,7 @@ from fastrl.config.options import option
 from fastrl.config.run import UNSAVED
 from fastrl.config.values import parse
 from fastrl.errors import UsageError
-from fastrl.runs.config import check_given, resolve
+from fastrl.runs.config import Settings, check_given, resolve
 from fastrl.sweeps.job import Job
 
 MOST_RUNS = 10_000
@@ -27,7 +27,7 @@ class SweepConfig:
         {}, "Options to vary, such as lr=1e-3,3e-3 replay=uniform,rank env-kwargs.size=10,20."
     )
     jobs: int | None = option(
-        None, "Runs at once; by default one for each thread, or as many as Ray has room for.", low=1
+        None, "Runs at once; by default one for each thread or GPU, or as many as Ray has room for.", low=1
     )
     ray: str | None = option(
         None, "Run on the Ray cluster at this address, or auto, or local. --threads is then per run."
@@ -75,7 +75,7 @@ def read_grid(words: list[str]) -> dict[str, list[Any]]:
     return grid
 
 
-def jobs(agent: str, config: SweepConfig, shared: dict[str, Any]) -> list[Job]:
+def jobs(agent: str, config: SweepConfig, shared: dict[str, Any], threads: int = 1) -> list[Job]:
     """Returns a job for each combination and seed. All are checked now, so a mistake does not wait for its turn."""
     from fastrl.runs.build import check_buildable
 
@@ -86,15 +86,27 @@ def jobs(agent: str, config: SweepConfig, shared: dict[str, Any]) -> list[Job]:
         point = dict(zip(config.grid, values, strict=True))
         given = shared | _as_options(agent, point, shared.get("env_kwargs", {}))
         with contextlib.closing(resolve(agent, given)) as settings:
-            check_buildable(settings, on_this_machine=not config.ray)
-            table = settings.table()
+            check_buildable(settings)
+            table, devices = settings.table(), _devices(settings, threads, here=not config.ray)
         group = ",".join(f"{key.removeprefix('env_kwargs.')}={_word(value)}" for key, value in point.items())
-        found += [Job(Path(group, f"seed-{seed}"), table | {"seed": seed}) for seed in config.seeds]
+        found += [Job(Path(group, f"seed-{seed}"), table | {"seed": seed}, *devices) for seed in config.seeds]
     if longest := [job.name for job in found if len(job.name.parts[0].encode()) > 255]:
         raise UsageError(f"The folder {longest[0]} would have too long a name. Vary fewer options in one sweep.")
     if len({job.name for job in found}) < len(found):
         raise UsageError("Two of the grid's values are written alike.")
     return found
+
+
+def _devices(settings: Settings, threads: int, here: bool) -> tuple[bool, bool]:
+    """Returns whether a run with this many threads is to have a GPU, and whether it cannot do without one."""
+    from fastrl.backend.distributed import Ranks
+    from fastrl.runs import device
+
+    asked = settings.run.device
+    needed = asked == "cuda" or bool(device.needs_gpu(settings))
+    if here or asked == "cpu":
+        return device.choose(settings, threads, Ranks())[0].type == "cuda", needed
+    return needed or device.preference(settings, threads).gpu, needed
 
 
 def _as_options(agent: str, point: dict[str, Any], env_kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -107,6 +119,6 @@ def _as_options(agent: str, point: dict[str, Any], env_kwargs: dict[str, Any]) -
 
 
 def _word(value: Any) -> str:
-    """A value as part of a folder's name."""
+    """Returns a value as part of a folder's name."""
     text = "x".join(map(str, value)) if isinstance(value, list) else str(value)
     return urllib.parse.quote(text.lower() if isinstance(value, bool) else text, safe="+")

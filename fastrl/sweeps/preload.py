@@ -1,13 +1,14 @@
-"""What every run of a sweep needs. One process imports it, and the workers are forked from that one."""
+"""Imports what every run of a sweep needs. One process does that, and the workers are forked from it."""
 
 import gc
+import importlib
 
-from numba.core.registry import cpu_target
-
-from fastrl.agents.registry import AGENTS
-from fastrl.runs import curve, roles  # noqa: F401
-
-for _agent in AGENTS.values():
+gc.disable()  # the imports make no garbage worth looking for
+for _module in ("fastrl.runs.roles", "numba.core.registry"):
+    importlib.import_module(_module)
+for _agent in importlib.import_module("fastrl.agents.registry").AGENTS.values():
     _agent.load()
-cpu_target.target_context.refresh()  # numba would otherwise do this in each worker, when it loads its first kernel
+# numba would otherwise do this in each worker, when it loads its first kernel.
+importlib.import_module("numba.core.registry").cpu_target.target_context.refresh()
 gc.freeze()  # so that the workers' collections neither walk nor copy all these modules
+gc.enable()

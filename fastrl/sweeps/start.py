@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import tomli_w
+import torch
 
 from fastrl.agents.registry import family, saved_agent
 from fastrl.backend import distributed, machine
@@ -19,20 +20,21 @@ from fastrl.runs import archive, consent, folder, signals
 from fastrl.runs.config import check_given
 from fastrl.runs.folder import CONFIG, SWEEP
 from fastrl.runs.summary import describe_scores
-from fastrl.sweeps import cluster, local, plan
+from fastrl.sweeps import cluster, local, plan, statistics
 from fastrl.sweeps.job import CHANGEABLE, Job
 
-RESULTS = "results.json"
+RESULTS, GROUPS = "results.json", "groups.json"
 
 
 @dataclasses.dataclass(frozen=True)
 class Sweep:
     path: Path
     results: list[dict[str, Any]]  # the contents of results.json
+    groups: list[dict[str, Any]]  # and of groups.json
 
 
 def sweep(agent: str, given: dict[str, Any], say: Callable[[str], None]) -> Sweep:
-    """`given` holds the sweep's options and those of its runs. In a folder that has runs, it does what is left."""
+    """Runs a sweep, whose options and whose runs' are in `given`. In a folder that has runs, it does what is left."""
     if distributed.launched() > 1:
         raise UsageError("A sweep starts its own processes, so run it without torchrun.")
     checked, references = check_given(given, family(agent), plan.SweepConfig)
@@ -49,12 +51,12 @@ def sweep(agent: str, given: dict[str, Any], say: Callable[[str], None]) -> Swee
         own = options.check({key: from_table(earlier).get(key) for key in options.fields(config)}, plan.SweepConfig)
         config = plan.widened(config, options.build(plan.SweepConfig, own))
     request = to_table({"agent": agent, "format": archive.FORMAT} | given | options.values(config) | {"quiet": None})
-    jobs = plan.jobs(agent, config, shared)
+    jobs = plan.jobs(agent, config, shared, (budget or 1) if config.ray else 1)
     if out and _experiment(request) != _experiment(earlier):  # else they are its runs, even if defaults have moved
         for job in jobs:
             job.check(Path(out, job.name))
     left = [job for job in jobs if not (out and job.finished_summary(Path(out, job.name)))]
-    at_once, threads = _share(config, budget, max(1, len(left)))
+    at_once, threads = _share(config, budget, left)
 
     with contextlib.ExitStack() as stack:
         if config.ray and left:
@@ -74,8 +76,10 @@ def sweep(agent: str, given: dict[str, Any], say: Callable[[str], None]) -> Swee
                 errors[job.name] = error
                 say(f"[{len(errors)}/{len(left)}] {job.name}: {_describe(_result(job, path, error))}")
         results = [_result(job, path, errors.get(job.name)) for job in jobs]
-        home.write(RESULTS, json.dumps(results, indent=2, ensure_ascii=False) + "\n")
-    return Sweep(path, results)
+        groups = statistics.by_group(results)
+        for name, contents in ((RESULTS, results), (GROUPS, groups)):
+            home.write(name, json.dumps(contents, indent=2, ensure_ascii=False) + "\n")
+    return Sweep(path, results, groups)
 
 
 def resume(path: Path, changes: dict[str, Any], say: Callable[[str], None]) -> Sweep:
@@ -100,14 +104,16 @@ def _experiment(request: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in request.items() if key not in free}
 
 
-def _share(config: plan.SweepConfig, budget: int | None, runs: int) -> tuple[int, int]:
+def _share(config: plan.SweepConfig, budget: int | None, jobs: list[Job]) -> tuple[int, int]:
     """Returns how many runs go at once, and the threads of each."""
+    runs = max(1, len(jobs))
     if config.ray:
         return config.jobs or runs, budget or 1
     budget = budget or machine.usable_cpus()
     if config.jobs and min(config.jobs, runs) > budget:
         raise UsageError(f"{config.jobs} jobs need a thread each, but the budget is {budget}. Raise --threads.")
-    at_once = min(config.jobs or budget, runs)
+    usual = min(budget, torch.cuda.device_count()) if any(job.gpu for job in jobs) else budget
+    at_once = min(config.jobs or usual, runs)
     return at_once, budget // at_once
 
 
