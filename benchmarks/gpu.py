@@ -8,7 +8,7 @@ from pathlib import Path
 
 import fastrl
 from fastrl.backend import machine
-from fastrl.envs import pool
+from fastrl.envs.adapters import pool
 from fastrl.perf import cases, measure
 
 _WIDE_TRPO = {"num_envs": 65_536, "batch_steps": 2**21, "critic_batch": 65_536, "critic_epochs": 2}

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from fastrl.config.presets import preset
     from fastrl.envs.compiled import CompiledEnv
     from fastrl.envs.registered import to_gymnasium
+    from fastrl.envs.source import make_envs
     from fastrl.evolution import EvolutionStrategy
     from fastrl.runs.policy import Policy, load
     from fastrl.runs.start import Run, resume, train
@@ -37,6 +38,7 @@ __all__ = [
     "UsageError",
     "export",
     "load",
+    "make_envs",
     "option",
     "preset",
     "resume",
@@ -46,6 +48,7 @@ __all__ = [
 
 _HOMES = {
     "CompiledEnv": "envs.compiled",
+    "make_envs": "envs.source",
     "to_gymnasium": "envs.registered",
     "EvolutionStrategy": "evolution",
     "Policy": "runs.policy",

@@ -8,7 +8,7 @@ import gymnasium
 import numpy as np
 import torch
 from gymnasium import spaces
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
 
 from fastrl.backend import Backend
 from fastrl.backend.graphs import Graphs
@@ -58,8 +58,9 @@ class Faulty(Counter):
 
 
 def vector(mode, *envs):
-    """A factory of a vector env with one `Counter` for each dict of arguments."""
-    return lambda: SyncVectorEnv([functools.partial(Counter, **kwargs) for kwargs in envs], autoreset_mode=mode)
+    """A factory of a vector env with one `Counter` for each dict of arguments. The wrapper makes its mode matter."""
+    counters = [functools.partial(Counter, **kwargs) for kwargs in envs]
+    return lambda: VectorWrapper(SyncVectorEnv(counters, autoreset_mode=mode))
 
 
 def torch_path():

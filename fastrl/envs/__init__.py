@@ -1,1 +1,1 @@
-"""Envs behind one batched interface: the built-in ones, envpool's and Gymnasium's."""
+"""Envs behind one batched interface: compiled ones, envpool's and Gymnasium's."""

@@ -1,14 +1,22 @@
-"""The batched interface. Backends differ in auto-reset, seeding and life loss; their adapters settle that."""
+"""The batched interface. Backends differ in auto-reset, seeding and life loss, and their adapters settle that."""
 
+import math
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from fastrl.backend import Backend
+from fastrl.backend import CPU, Backend
+from fastrl.backend.machine import require_memory
 from fastrl.envs.episodes import EpisodeLog
+from fastrl.envs.notices import Notices
+from fastrl.envs.options import EnvOptions
 from fastrl.envs.spec import Spec
+from fastrl.errors import UsageError
+
+__all__ = ["BatchedEnv", "Step"]
 
 
 class Step(NamedTuple):
@@ -27,27 +35,31 @@ class Step(NamedTuple):
     final_action_mask: Tensor | None = None  # the same at `final_obs`, where done
 
 
-class _RowStep(NamedTuple):
+class RowStep(NamedTuple):
+    """One transition of some of the envs."""
+
     obs: Tensor
     reward: Tensor
     done: Tensor
     info: Tensor | None = None  # [rows, keys] float64, where done: the values that `info=` names, or NaN
 
 
-class RowStep(_RowStep):
-    """One transition of some of the envs."""
-
-    def __iter__(self) -> Any:
-        return iter((self.obs, self.reward, self.done))
-
-
 class BatchedEnv(ABC):
-    """N envs that step together and start their next episode by themselves."""
+    """N envs that step together and start their next episodes by themselves. A `with` block closes them.
 
-    rows_are_independent = True
+    Attributes:
+        spec: The observations and actions, as an agent sees them.
+        steps: The transitions so far, summed over the envs.
+        episodes: The log of finished episodes.
+        action_mask: In a run with masks, the legal actions at the observations that were last returned.
+        time_limit: The most steps that an episode can have, if that is known.
+        kernel: For compiled envs on the CPU, the `EnvKernel` through which other kernels step them.
+    """
+
+    rows_are_independent = True  # whether `step_rows` leaves the other envs as they are
     time_limit: int | None = None
     kernel: Any = None
-    action_mask: Tensor | None = None  # in a run with masks, the legal actions at the observations last returned
+    action_mask: Tensor | None = None
 
     def __init__(
         self, spec: Spec, num_envs: int, backend: Backend, log_backend: Backend, info_keys: tuple[str, ...] = ()
@@ -57,42 +69,54 @@ class BatchedEnv(ABC):
         self.backend, self.device = backend, backend.device
         self.episodes = EpisodeLog(num_envs, log_backend, info_keys)
         self.info_keys = info_keys
-        self.steps = 0  # transitions so far, summed over envs
+        self.steps = 0
 
     @abstractmethod
     def reset(self, paired: bool = False, again: bool = False) -> Tensor:
-        """Starts a new episode everywhere. If `paired`, envs 2i and 2i + 1 get the same seed."""
+        """Starts a new episode in every env, and returns the observations.
+
+        Args:
+            paired: Gives envs 2i and 2i + 1 the same seed.
+            again: Uses the seeds of the last reset.
+        """
 
     @abstractmethod
     def send(self, actions: Tensor) -> None:
-        """Starts a step. A backend with threads of its own works on it until `recv`."""
+        """Starts a step. A backend with threads or processes of its own works on it until `recv`."""
 
     @abstractmethod
-    def recv(self) -> Step: ...
+    def recv(self) -> Step:
+        """Returns the step that `send` started."""
 
     def step(self, actions: Tensor) -> Step:
+        """Takes [N] indices from 0, or [N, width] for other spaces than Discrete, and returns the transitions."""
         self.send(actions)
         return self.recv()
 
+    @abstractmethod
     def step_rows(self, actions: Tensor, rows: Tensor) -> RowStep:
-        """Observations, rewards and `done` after a step of the envs `rows`, for playing one episode in each.
+        """Steps only the envs `rows`, for playing one episode in each. `action_mask` then has only those rows.
 
         An env that is done needs a `reset` before its next use. So do those left out, unless `rows_are_independent`.
         """
-        steps = self.steps + len(rows)
-        step = self.step(actions.new_zeros(self.num_envs, *actions.shape[1:]).index_copy_(0, rows, actions))
-        self.steps = steps
-        return RowStep(step.obs[rows], step.reward[rows], step.done[rows])
+
+    @abstractmethod
+    def restart(self, chosen: Tensor) -> Tensor | None:
+        """Abandons the episodes of the envs where `chosen` [N] is True, and starts new ones there.
+
+        Returns the observations of all the envs, or None if they can only be reset together.
+        """
 
     @abstractmethod
     def picture(self) -> np.ndarray:
-        """[H, W, 3] uint8: the first env after a `reset` or `step_rows`, if it was made with `render`."""
+        """Returns [H, W, 3] uint8: the first env after a `reset` or `step_rows`, if it was made with `render`."""
 
     def on_host(self, step: Step) -> Step:
-        """The latest step, in host memory."""
-        return Step(*(None if part is None else part.cpu() for part in step))  # type: ignore[arg-type]
+        """Returns the latest step in host memory."""
+        return Step._make(None if part is None else part.cpu() for part in step)
 
     def state_dict(self) -> dict[str, Any]:
+        """Returns the counters and, where the backend can give them, the episodes under way."""
         return {"steps": self.steps, "episodes": self.episodes.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> Tensor | None:
@@ -107,3 +131,109 @@ class BatchedEnv(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Releases threads and processes."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class OnlyOneInstance(UsageError):
+    """An env cannot be built while its first instance exists."""
+
+
+class Request(NamedTuple):
+    """The arguments of `EnvSource.make`."""
+
+    num_envs: int
+    seed: int
+    backend: Backend
+    threads: int
+    time_limit: int | None
+    life_loss: bool
+    subprocesses: bool
+    render: bool
+    allow_fewer: bool
+
+
+class EnvSource(ABC):
+    """An env that has been found and described, and from which batches can be built.
+
+    Attributes:
+        backend: "native", "envpool" or "gymnasium".
+        fixed_size: The number of envs in each batch, if the env decides it.
+        reference: The `module:Name` that finds it again, if it was given as a class.
+        device: Where it can step. On any other device than the CPU, its tensors stay there.
+        has_threads: Whether it steps on threads of its own, which run beside Python and compete with torch's.
+        fps: The rate at which to show its pictures.
+    """
+
+    backend: str
+    fixed_size: int | None = None
+    reference: str | None = None
+    device = torch.device("cpu")
+    has_threads = False
+    fps = 25.0
+
+    def __init__(self, spec: Spec, options: EnvOptions, notices: Notices | None = None) -> None:
+        self.spec, self.options, self.notices = spec, options, notices or Notices(spec.name)
+        self.notices.channel_axis(spec, options)
+
+    @property
+    def note(self) -> str:
+        """What the user should know of the choices that were made for this env."""
+        return " ".join(self.notices.notes)
+
+    @property
+    def on_host(self) -> bool:
+        """Whether it steps on the CPU wherever the agent is."""
+        return self.device.type == "cpu"
+
+    def make(
+        self,
+        num_envs: int,
+        seed: int,
+        backend: Backend = CPU,
+        *,
+        threads: int = 1,
+        time_limit: int | None = None,
+        life_loss: bool = False,
+        subprocesses: bool = False,
+        render: bool = False,
+        allow_fewer: bool = False,
+    ) -> BatchedEnv:
+        """Returns a batch of envs whose tensors are on the backend's device.
+
+        Args:
+            threads: For envpool.
+            time_limit: Unless it is 0 or None, it cuts the episodes that the env's own limit would let run longer.
+            life_loss: Makes a lost life in an Atari game terminal.
+            subprocesses: Gives each single Gymnasium env a process.
+            render: Makes `picture` work.
+            allow_fewer: Accepts as many envs as can exist. If that is none, `OnlyOneInstance` is raised.
+        """
+        # A step holds a few copies of the observations; an emulator or a simulator holds about a megabyte.
+        each = 16 * math.prod(self.spec.shape) + (2**20 if self.spec.kind == "atari" else 256)
+        require_memory(num_envs * each, CPU.device, f"{num_envs:,} envs of {self.spec.name}", "Use fewer.")
+        wishes = threads, time_limit or None, life_loss, subprocesses, render, allow_fewer
+        return self._build(Request(num_envs, seed, backend, *wishes))
+
+    @abstractmethod
+    def _build(self, request: Request) -> BatchedEnv: ...
+
+    def close(self) -> None:  # noqa: B027
+        """Releases an instance that was built to learn its spaces, and that no batch took over."""
+
+
+def shortest(*limits: int | None) -> int | None:
+    """Returns the least of the time limits that are set, or None if none is."""
+    return min(filter(None, limits), default=None)
+
+
+def checked_limit(name: str, limit: Any) -> int | None:
+    """Returns the `max_episode_steps` of the env `name` as an int, or None if it has none."""
+    number = isinstance(limit, int | float | np.number) and not isinstance(limit, bool)
+    if limit is not None and not (number and 1 <= limit <= 2**62 and limit == int(limit)):
+        raise UsageError(f"max_episode_steps of {name} must be a whole number of at least 1, not {limit!r}.")
+    return None if limit is None else int(limit)

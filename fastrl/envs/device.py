@@ -114,11 +114,14 @@ class DeviceEnv(StreamedEnv):
             _ = buffer.copy_(value) if isinstance(value, Tensor) else buffer.fill_(value)
         step.done.copy_(step.terminated | (self.elapsed >= self.time_limit))
         self._observe(step.final_obs)
-        self.state.copy_(torch.where(step.done[:, None], self._first_states(), self.state))
-        self.streams.copy_(torch.where(step.done, random_bits(self.streams, NEXT_EPISODE), self.streams))
-        self.elapsed.mul_(~step.done)
+        self._begin_where(step.done)
         self._observe(step.obs)
         return step
+
+    def _begin_where(self, chosen: Tensor) -> None:
+        self.state.copy_(torch.where(chosen[:, None], self._first_states(), self.state))
+        self.streams.copy_(torch.where(chosen, random_bits(self.streams, NEXT_EPISODE), self.streams))
+        self.elapsed.masked_fill_(chosen, 0)
 
     def _advance_and_log(self, actions: Tensor) -> None:
         step = self.advance(actions)
@@ -132,13 +135,18 @@ class DeviceEnv(StreamedEnv):
         return self.latest
 
     def step_rows(self, actions: Tensor, rows: Tensor) -> RowStep:
-        if len(rows) == self.num_envs:
-            return super().step_rows(actions, rows)
-        tables = [(table, table.clone()) for table in (self.state, self.elapsed, self.streams)]
-        outcome = super().step_rows(actions, rows)
-        for table, before in tables:  # stepping them all and taking most of it back is cheaper than picking
+        tables = (self.state, self.elapsed, self.streams) if len(rows) < self.num_envs else ()
+        copies = [table.clone() for table in tables]
+        self.send(actions.new_zeros(self.num_envs, *actions.shape[1:]).index_copy_(0, rows, actions))
+        for table, before in zip(tables, copies, strict=True):  # stepping all and taking most back beats picking
             table.copy_(before.index_copy_(0, rows, table[rows]))
-        return outcome
+        self.steps += len(rows)
+        return RowStep(self.latest.obs[rows], self.latest.reward[rows], self.latest.done[rows])
+
+    def restart(self, chosen: Tensor) -> Tensor:
+        self._begin_where(chosen)
+        self.episodes.running.masked_fill_(chosen[:, None], 0)
+        return self._observe(self.latest.obs)
 
     def picture(self) -> np.ndarray:
         first = copy.copy(self.env)

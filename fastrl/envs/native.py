@@ -45,6 +45,8 @@ class StreamedEnv(BatchedEnv):
 
 
 class NativeEnv(StreamedEnv):
+    """Steps `num_envs` copies of a compiled env, whose episodes time out after `time_limit` steps."""
+
     def __init__(
         self,
         spec: Spec,
@@ -58,7 +60,7 @@ class NativeEnv(StreamedEnv):
         super().__init__(spec, num_envs, backend, log_backend=CPU, info_keys=options.info)
         self.env, self.time_limit, self._portable = env, time_limit, getattr(env, "portable", False)
         self.rows = rows = Rows(env, spec, num_envs, time_limit, options.info)
-        self.streams, self._healthy = torch.from_numpy(rows.streams), True
+        self.streams, self._healthy, self._started = torch.from_numpy(rows.streams), True, False
         masks = (rows.action_mask, rows.final_action_mask) if spec.masked else ()
         obs, final_obs = (torch.from_numpy(x).view(num_envs, *spec.shape) for x in (rows.obs, rows.final_obs))
         flags = map(torch.from_numpy, (rows.reward, rows.terminated, rows.done))
@@ -96,12 +98,14 @@ class NativeEnv(StreamedEnv):
         self._healthy = True
         return self._observations()
 
-    def restart(self, chosen: np.ndarray) -> None:
-        """Starts a new episode in the `chosen` envs."""
-        self.rows.chosen[:] = chosen
+    def restart(self, chosen: Tensor) -> Tensor:
+        self.rows.chosen[:] = download(chosen)
         self.run(RESET | CHOSEN_ONLY)
+        self.episodes.running.numpy()[self.rows.chosen] = 0
+        return self._observations()
 
     def _observations(self) -> Tensor:
+        self._started = True
         self.action_mask = self._upload(self._step.action_mask)
         return upload(self._step.obs, self.device)
 
@@ -109,11 +113,14 @@ class NativeEnv(StreamedEnv):
         return None if data is None else upload(data, self.device)
 
     def _take(self, actions: Tensor, rows: Any, count: int) -> None:
+        if not self._started:
+            raise UsageError("Call reset() before the first step.")
+        given = download(actions.detach()) if isinstance(actions, Tensor) else np.asarray(actions)
         try:
-            self.rows.actions[rows] = download(actions).reshape(count, self.spec.action_width)
+            self.rows.actions[rows] = given.reshape(count, self.spec.action_width)
         except ValueError:
             shape = (count,) if self.spec.discrete else (count, self.spec.action_width)
-            raise RunError(f"{self.spec.name} takes actions of shape {shape}, not {tuple(actions.shape)}.") from None
+            raise RunError(f"{self.spec.name} takes actions of shape {shape}, not {given.shape}.") from None
 
     def send(self, actions: Tensor) -> None:
         rows = self.rows
@@ -131,7 +138,7 @@ class NativeEnv(StreamedEnv):
         return self._step
 
     def step_rows(self, actions: Tensor, rows: Tensor) -> RowStep:
-        ids, batch = rows.cpu().numpy(), self.rows
+        ids, batch = download(rows), self.rows
         self._take(actions, ids, len(ids))
         batch.chosen[:] = False
         batch.chosen[ids] = True
@@ -175,12 +182,6 @@ class NativeEnv(StreamedEnv):
         arrays = {"records": rows.words, "obs": rows.obs, "action_mask": rows.action_mask}
         return common | {name: torch.from_numpy(array) for name, array in arrays.items() if array.size}
 
-    @property
-    def task(self) -> Any:
-        from fastrl.envs.tasks_old import make_task
-
-        return make_task(self.spec.name, self.time_limit, **{x: getattr(self.env, x) for x in self.env.parameters})
-
     def _fields(self) -> str:
         return ", ".join(f"{name}: {dtype}" for name, dtype in fields(self.env).items())
 
@@ -204,6 +205,3 @@ class NativeEnv(StreamedEnv):
 def _run_in_python(rows: list[Any], operation: int, first: int, last: int) -> None:
     for row in rows[first:last]:
         row.run(operation)
-
-
-from fastrl.envs.tasks_old import draw, draw_tensors, task_kernel  # noqa

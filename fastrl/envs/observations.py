@@ -71,12 +71,15 @@ def leaf_values(layout: Layout, raw: Any) -> Iterator[tuple[Layout, Any]]:
     if layout["type"] != "parts":
         yield layout, raw
     for key, part in layout.get("parts", []):
-        try:
-            value = raw[key]
-        except (KeyError, IndexError, TypeError):
-            keys = [key for key, _ in layout["parts"]]
-            raise UsageError(f"Expected observations with the parts {keys}, but {key!r} is missing.") from None
-        yield from leaf_values(part, value)
+        yield from leaf_values(part, _part(layout, raw, key))
+
+
+def _part(layout: Layout, raw: Any, key: str | int) -> Any:
+    try:
+        return raw[key]
+    except (KeyError, IndexError, TypeError):
+        keys = [key for key, _ in layout["parts"]]
+        raise UsageError(f"Expected observations with the parts {keys}, but {key!r} is missing.") from None
 
 
 def width(leaf: Layout) -> int:
@@ -129,6 +132,18 @@ def stack(layout: Layout, observations: Sequence[Any]) -> Any:
     return batch
 
 
+def copy_of(layout: Layout, raw: Any) -> Any:
+    """Returns a copy of one raw observation in numpy arrays. A single number may come with or without an axis."""
+    if layout["type"] == "parts":
+        return {key: copy_of(part, _part(layout, raw, key)) for key, part in layout["parts"]}
+    array, shape = np.array(to_numpy(raw)), tuple(layout.get("shape", ()))
+    if array.shape == shape:
+        return array
+    if array.size != 1 or math.prod(shape) != 1:
+        raise UsageError(f"An observation must have the shape {shape} of its space, not {array.shape}.")
+    return array.reshape(shape)
+
+
 def encode_box(leaf: Layout, raw: Any) -> np.ndarray:
     """Returns a raw batch of a box as float32, or as uint8 if it holds pixels, with any channels first."""
     batch = _checked_box(leaf, raw).astype(np.uint8 if leaf["pixels"] else np.float32, copy=False)
@@ -147,7 +162,7 @@ def encode_flat(leaf: Layout, raw: Any) -> np.ndarray:
     (counts, starts), batch = categories(leaf), _numbers(raw)
     shape = leaf.get("shape", [])
     if batch.ndim == 0 or list(batch.shape[1:]) not in (shape, shape or [1]):
-        raise _wrong_shape(shape, batch)
+        raise wrong_shape(shape, batch.shape)
     index = batch.reshape(len(batch), len(counts)) - np.array(starts)
     if not ((index >= 0) & (index < counts) & (index == np.floor(index))).all():
         among = f"{counts[0]} values from {starts[0]}" if len(counts) == 1 else f"{counts} values from {starts}"
@@ -171,7 +186,7 @@ def _checked_box(leaf: Layout, raw: Any) -> np.ndarray:
     """Returns a raw batch as an array, and refuses one that the space's integer type cannot hold."""
     batch = _numbers(raw)
     if batch.ndim == 0 or list(batch.shape[1:]) != leaf["shape"]:
-        raise _wrong_shape(leaf["shape"], batch)
+        raise wrong_shape(leaf["shape"], batch.shape)
     dtype = np.dtype("uint8" if leaf["pixels"] else leaf.get("dtype", "float32"))
     if batch.dtype != dtype and dtype.kind in "iu" and batch.size:
         limits = np.iinfo(dtype)
@@ -184,6 +199,7 @@ def _checked_box(leaf: Layout, raw: Any) -> np.ndarray:
     return batch
 
 
-def _wrong_shape(shape: list[int], batch: np.ndarray) -> UsageError:
+def wrong_shape(shape: list[int], given: tuple[int, ...]) -> UsageError:
+    """Returns the error for a batch of the shape `given`, whose observations should have `shape`."""
     expected = ", ".join(["N", *map(str, shape)])
-    return UsageError(f"Expected a batch of observations of shape ({expected}), not {batch.shape}.")
+    return UsageError(f"Expected a batch of observations of shape ({expected}), not {given}.")

@@ -18,6 +18,3 @@ def cell(row: float, column: float, size: int) -> tuple[float, float, float, flo
     """Returns the left, top, right and bottom of a cell of a `size` by `size` grid."""
     side = SIDE / size
     return column * side, row * side, column * side + max(side - 1, 1), row * side + max(side - 1, 1)
-
-
-_RED, _GOLD = RED, GOLD

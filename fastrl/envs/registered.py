@@ -176,7 +176,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         step = self.native.step(torch.from_numpy(_indices(self.native.spec, actions, self.num_envs).astype(float)))
         playing = ~self._ended
         if not playing.all():
-            self.native.restart(self._ended)
+            self.native.restart(torch.from_numpy(self._ended))
         terminated, self._ended = step.terminated.numpy() & playing, step.done.numpy() & playing
         obs = step.obs.numpy().copy()
         obs[self._ended] = step.final_obs.numpy()[self._ended]

@@ -1,106 +1,104 @@
-"""From what a user names to a backend that can build it."""
+"""From what a user names to an `EnvSource`, which builds batches of that env."""
 
-import dataclasses
 import functools
-import importlib
-import math
-import os
-import signal
+import inspect
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import gymnasium
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+import torch
 
-from fastrl.backend import CPU, Backend
-from fastrl.backend.machine import require_memory
-from fastrl.envs import pool
-from fastrl.envs.base import BatchedEnv
-from fastrl.envs.compiled import CompiledEnv, instantiate
+from fastrl.backend import Backend, machine
+from fastrl.config import code
+from fastrl.config import options as known_options
+from fastrl.config.run import RunOptions
+from fastrl.envs.adapters import pool
+from fastrl.envs.adapters.factory import GymnasiumSource, size_argument
+from fastrl.envs.base import BatchedEnv, EnvSource, Request, shortest
+from fastrl.envs.compiled import CompiledEnv, defines, instantiate, mistake, scalar_fields
 from fastrl.envs.device import DeviceEnv, PortableEnv
 from fastrl.envs.native import NativeEnv
 from fastrl.envs.options import EnvOptions
+from fastrl.envs.registered import to_gymnasium
 from fastrl.envs.spec import Spec
 from fastrl.envs.tasks import TASKS
-from fastrl.envs.vector import GymnasiumEnv
 from fastrl.errors import UsageError, suggest
 
+__all__ = ["make_envs"]
 
-@dataclasses.dataclass(frozen=True)
-class EnvSource:
-    """An env that has been found and described, ready to be built any number of times."""
+_BACKENDS = ("auto", "native", "envpool", "gymnasium")
 
-    spec: Spec
-    backend: str
-    kwargs: dict[str, Any]
-    factory: Callable[..., Any] | None = None  # for the Gymnasium backend
-    fixed_size: int | None = None  # the size of a user's own vector env
-    note: str = ""  # for the user, on how the backend was chosen
-    single_instance: bool = False
-    reference: str | None = None
-    fps: float = 25.0
-    compiled: Any = None
-    options: EnvOptions = EnvOptions()
 
-    def close(self) -> None:
-        """Releases an instance that was built to learn its spaces and never used."""
+def make_envs(
+    env: str | Callable[..., Any],
+    num_envs: int | None = None,
+    *,
+    seed: int = 0,
+    env_kwargs: dict[str, Any] | None = None,
+    backend: str = "auto",
+    device: str | torch.device = "cpu",
+    subprocesses: bool = False,
+    **options: Any,
+) -> BatchedEnv:
+    """Returns a batch of envs for a loop of your own. It takes and gives tensors, and resets each env that ends.
+
+    Args:
+        env: An id, `module:Name`, a class or a function, as `train` takes it.
+        num_envs: How many to step together. By default it is 1, or the size that a vector env has by itself.
+        device: Where the tensors are.
+        seed, env_kwargs, backend, subprocesses: As in `train`.
+        options: The other options of `train` that shape an env, such as `action_mask` and `info`.
+
+    Example:
+        with fastrl.make_envs("CartPole-v1", 64) as envs:
+            obs = envs.reset()
+            step = envs.step((obs[:, 2] > 0).long())
+    """
+    given = known_options.check(options | {"num_envs": num_envs, "seed": seed}, EnvOptions, RunOptions)
+    chosen = known_options.build(EnvOptions, EnvOptions.defaults({}) | given)
+    if unused := options.keys() - known_options.fields(EnvOptions).keys():
+        raise UsageError(f"make_envs does not take {min(unused)}.")
+    num_envs = given.get("num_envs")
+    source = find(env, "gymnasium" if subprocesses and backend == "auto" else backend, env_kwargs, chosen, num_envs)
+    try:
+        if source.fixed_size and num_envs not in (None, source.fixed_size):
+            raise UsageError(f"num_envs is {num_envs}, but the vector env has {source.fixed_size} envs.")
+        size, threads = num_envs or source.fixed_size or 1, machine.usable_cpus()
+        return source.make(size, given.get("seed", 0), Backend.of(device), threads=threads, subprocesses=subprocesses)
+    finally:
+        source.close()
+
+
+class CompiledSource(EnvSource):
+    """A `CompiledEnv` class with values for its parameters."""
+
+    backend = "native"
+
+    def __init__(self, name: str, kind: type[CompiledEnv], kwargs: dict[str, Any], options: EnvOptions) -> None:
+        self.env = env = instantiate(kind, kwargs)
+        super().__init__(Spec.of(name, env.observation_space, env.action_space, options=options), options)
+        self.fps = env.render_fps
+        if options.action_mask and not defines(env, "action_mask"):
+            raise mistake(kind, "action_mask is on, but the method action_mask(self, mask) is missing.")
+        for key in options.info:
+            if key not in (numbers := scalar_fields(env)):
+                raise UsageError(
+                    f"info names {key!r}, which is not a single number in the state of {name}."
+                    f"{suggest(key, numbers, 1)} Those are: {', '.join(numbers) or 'none'}."
+                )
 
     @property
     def on_host(self) -> bool:
-        """Whether it steps on the CPU wherever the agent is."""
-        return not isinstance(self.compiled, PortableEnv) or bool(self.options.info)
+        return not isinstance(self.env, PortableEnv) or bool(self.options.info)
 
-    @property
-    def has_threads(self) -> bool:
-        """Whether it steps on threads of its own, which run beside Python and compete with torch's."""
-        return self.backend == "envpool"
-
-    def make(
-        self,
-        num_envs: int,
-        seed: int,
-        backend: Backend = CPU,
-        *,
-        threads: int = 1,
-        time_limit: int = 0,
-        life_loss: bool = False,
-        subprocesses: bool = False,
-        render: bool = False,
-    ) -> BatchedEnv:
-        """`time_limit`, unless 0, cuts episodes that the env's own limit would let run longer."""
-        # A step holds a few copies of the observations; an emulator or a simulator holds about a megabyte.
-        each = 16 * math.prod(self.spec.shape) + (2**20 if self.spec.kind == "atari" else 256)
-        require_memory(num_envs * each, CPU.device, f"{num_envs:,} envs of {self.spec.name}", "Use fewer.")
-        if self.backend == "native":
-            limit = min(filter(None, [self.compiled.max_episode_steps, time_limit]), default=None)
-            if isinstance(self.compiled, PortableEnv) and not backend.kernels and not self.options.info:
-                return DeviceEnv(self.spec, self.compiled, num_envs, seed, backend, limit)
-            return NativeEnv(self.spec, self.compiled, num_envs, seed, backend, limit, self.options)
-        if self.backend == "envpool":
-            kwargs = dict(self.kwargs)
-            if time_limit:
-                kwargs["max_episode_steps"] = min(time_limit, pool.time_limit(self.spec.name, kwargs))
-            if render:
-                kwargs = pool.for_rendering(self.spec.name, kwargs)
-            return pool.PoolEnv(self.spec, kwargs, num_envs, seed, backend, threads, life_loss)
-        assert self.factory
-        if render:
-            drawing = _probe(self.spec.name, functools.partial(self.factory, render_mode="rgb_array"), self.kwargs)
-            return dataclasses.replace(self, factory=drawing.factory).make(num_envs, seed, backend)
-        if self.fixed_size:
-            if time_limit:
-                raise UsageError("An episode cap cannot reach inside a vector env; give its envs a time limit.")
-            return GymnasiumEnv(self.spec, self.factory(), seed, backend)
-        factory = functools.partial(_limited, self.factory, time_limit) if time_limit else self.factory
-        vectorize = AsyncVectorEnv if subprocesses else SyncVectorEnv
-        factory = functools.partial(_in_worker, factory, os.getpid()) if subprocesses else factory
-        try:
-            envs = vectorize([factory] * num_envs, autoreset_mode=AutoresetMode.SAME_STEP)
-        except OSError as error:
-            raise UsageError(f"Cannot build {num_envs:,} envs of {self.spec.name}: {error}") from error
-        return GymnasiumEnv(self.spec, envs, seed, backend)
+    def _build(self, request: Request) -> BatchedEnv:
+        if defines(self.env, "action_mask") and self.spec.action_groups and not self.spec.masked:
+            self.notices.unused_mask()
+        limit = shortest(self.env.max_episode_steps, request.time_limit)
+        common = self.spec, self.env, request.num_envs, request.seed, request.backend, limit and int(limit)
+        return NativeEnv(*common, self.options) if self.on_host or request.backend.kernels else DeviceEnv(*common)
 
 
 def find(
@@ -110,103 +108,166 @@ def find(
     options: EnvOptions | None = None,
     num_envs: int | None = None,
 ) -> EnvSource:
-    """`auto` takes the first that knows the id of: built-in, envpool, Gymnasium."""
-    kwargs, options = kwargs or {}, options or EnvOptions()
-    if isinstance(env, type) and issubclass(env, CompiledEnv):
-        return _compiled(env.__name__, env, kwargs, options)
-    if callable(env):
+    """Returns the source of an env.
+
+    Args:
+        env: An id, `module:Name`, a class or a function.
+        backend: "auto" takes the first that knows an id of: "native", "envpool" and "gymnasium".
+        kwargs: For the env.
+        num_envs: The size that the user asked for, if any. A vector env that is built at that size is not built again.
+    """
+    kwargs, options = dict(kwargs or {}), options or EnvOptions()
+    if backend not in _BACKENDS:
+        raise UsageError(f"backend must be one of {', '.join(_BACKENDS)}, not {backend!r}.")
+    if isinstance(env, str) and ":" in env:
+        module, _, name = env.partition(":")
+        _import(module, env)
+        if code.is_reference(env) and name not in gymnasium.registry:
+            return _from_code(_named(module, name), backend, kwargs, options, num_envs)
+    if isinstance(env, str):
+        return _from_id(env, backend, kwargs, options, num_envs)
+    source = _from_code(env, backend, kwargs, options, num_envs)
+    source.reference = _reference(env)
+    return source
+
+
+def _from_code(env: Any, backend: str, kwargs: dict[str, Any], options: EnvOptions, num_envs: int | None) -> EnvSource:
+    if not callable(env):
+        kind = type(env).__name__
+        remedy = f"Give its class, as in env={kind}, or a function that builds it"
+        raise UsageError(f"env must be an id, a class or a function, not an instance of {kind}. {remedy}.")
+    name = getattr(getattr(env, "func", env), "__name__", "env")
+    if isinstance(env, functools.partial) and _is_subclass(env.func, CompiledEnv) and not env.args:
+        env, kwargs = env.func, env.keywords | kwargs
+    if _is_subclass(env, CompiledEnv):
+        if backend == "envpool":
+            raise UsageError(f"{name} is a CompiledEnv, which runs on the native backend and not on envpool.")
+        if backend != "gymnasium":
+            return CompiledSource(name, env, kwargs, options)
+        return GymnasiumSource(
+            name, functools.partial(to_gymnasium, env, uncompiled=options.uncompiled), kwargs, options
+        )
+    if backend not in ("auto", "gymnasium"):
+        raise UsageError(f"An env made by a function runs on the gymnasium backend, not on {backend}.")
+    size = None if "num_envs" in kwargs else size_argument(env)
+    named = size is not None and size.name == "num_envs"
+    sized = size is not None and (
+        _is_subclass(env, gymnasium.vector.VectorEnv) or (named and size.default is size.empty)
+    )
+    if named and num_envs and not sized:
+        kwargs["num_envs"] = num_envs
+    return GymnasiumSource(name, env, kwargs, options, num_envs, sized)
+
+
+def _from_id(env: str, backend: str, kwargs: dict[str, Any], options: EnvOptions, num_envs: int | None) -> EnvSource:
+    if options.vector_entry_point:
         if backend not in ("auto", "gymnasium"):
-            raise UsageError(f"An env made by a function runs on the gymnasium backend, not on {backend}.")
-        return _probe(getattr(env, "__name__", "env"), functools.partial(env, **kwargs), kwargs, twice=True)
-    short = env.removeprefix("fastrl/")
-    if backend in ("auto", "native") and short in TASKS:
-        return _compiled(short, TASKS[short], kwargs, options)
+            raise UsageError(f"vector_entry_point applies to the gymnasium backend, not to {backend}.")
+        return _registered(env, kwargs, options, num_envs)
+    short, (pool_id, atari_settings) = env.removeprefix("fastrl/"), pool.translate(env)
+    if (task := TASKS.get(short)) and (backend == "native" or (backend == "auto" and _suits(env, task, kwargs))):
+        return CompiledSource(short, task, kwargs, options)
     if backend == "native":
         raise UsageError(f"{env} is not built in; the built-in envs are {', '.join(TASKS)}.")
-    if backend != "gymnasium" and ":" not in env and pool.translate(env)[0] in pool.known_ids():
-        return EnvSource(pool.describe(env, kwargs), "envpool", kwargs)
-    if backend == "auto" and pool.translate(env)[1] and pool.library():
-        raise UsageError(f"Unknown Atari game {env!r}.{suggest(pool.translate(env)[0], pool.known_ids())}")
+    if backend != "gymnasium" and ":" not in env and pool_id in pool.known_ids():
+        source = pool.PoolSource(env, kwargs, options)
+        if source.has_mask or not options.action_mask:
+            return source
+        if backend == "envpool" or env not in gymnasium.registry:
+            others = [name for name in gymnasium.registry if name.partition("-v")[0] == env.partition("-v")[0]]
+            hint = f" Try Gymnasium's, with --env {others[-1]} --backend gymnasium." if others else ""
+            raise UsageError(f"action_mask is on, but envpool's {env} gives no mask.{hint}")
+    if backend == "auto" and atari_settings and pool.library():
+        raise UsageError(f"Unknown Atari game {env!r}.{suggest(pool_id, pool.known_ids())}")
     if backend == "envpool":
         if not pool.library():
             raise UsageError("envpool is not installed. Install it, or use --backend gymnasium.")
         raise UsageError(f"envpool has no env {env!r}.{suggest(env, pool.known_ids())}")
-    game, implied = pool.translate(env)
-    if implied:
-        source = _probe(env, functools.partial(_atari, f"ale_py:ALE/{game}", **implied | kwargs), kwargs)
-        source = dataclasses.replace(source, spec=dataclasses.replace(source.spec, stack=4))
+    if atari_settings:
+        build = functools.partial(_atari, f"ale_py:ALE/{pool_id}")
+        found = GymnasiumSource(env, build, atari_settings | kwargs, options, stack=4)
     else:
-        source = _probe(env, functools.partial(gymnasium.make, _gymnasium_id(env), **kwargs), kwargs)
+        found = _registered(env, kwargs, options, num_envs)
     if backend == "auto" and ":" not in env and not pool.library():
-        return dataclasses.replace(source, note="envpool is not installed, so Gymnasium serves, which is slower.")
-    return source
+        found.notices.notes.append("envpool is not installed, so fastrl uses Gymnasium, which is slower.")
+    return found
 
 
-def _compiled(name: str, cls: Any, kwargs: dict[str, Any], options: EnvOptions) -> EnvSource:
-    env = instantiate(cls, kwargs)
-    spec = Spec.of(name, env.observation_space, env.action_space, options=options)
-    return EnvSource(spec, "native", kwargs, fps=env.render_fps, compiled=env, options=options)
+def _suits(env: str, task: type[CompiledEnv], kwargs: dict[str, Any]) -> bool:
+    """Returns False for arguments that only another backend's env of the same id may take."""
+    ours_only = issubclass(task, PortableEnv) or env.startswith("fastrl/")
+    return ours_only or kwargs.keys() <= {*task.parameters, "max_episode_steps"}
+
+
+def _registered(env: str, kwargs: dict[str, Any], options: EnvOptions, num_envs: int | None) -> GymnasiumSource:
+    """Returns the source of an id in Gymnasium's registry."""
+    module, _, name = env.rpartition(":")
+    found = next((candidate for candidate in (name, f"fastrl/{name}") if candidate in gymnasium.registry), None)
+    if found is None:
+        known = [*gymnasium.registry] if module else [known for ids in catalogue().values() for known in ids]
+        missing = "" if module or pool.library() else " envpool, which has the Atari games, is not installed."
+        raise UsageError(f"Unknown env {env!r}.{suggest(name, known)}{missing} `fastrl envs` lists the ids.")
+    entry, full = gymnasium.registry[found], f"{module}:{found}" if module else found
+    if entry.entry_point and not options.vector_entry_point:
+        return GymnasiumSource(env, functools.partial(gymnasium.make, full), kwargs, options)
+    if not entry.vector_entry_point:
+        raise UsageError(f"{env} has no vector_entry_point. Leave that option out.")
+    build = functools.partial(gymnasium.make_vec, full, vectorization_mode="vector_entry_point")
+    return GymnasiumSource(env, build, kwargs, options, num_envs, sized="num_envs" not in kwargs)
 
 
 def catalogue() -> dict[str, list[str]]:
-    """The ids that each backend knows."""
+    """Returns the ids that each backend knows."""
     registered = [name for name in gymnasium.registry if not name.startswith("fastrl/")]
     return {"native": list(TASKS), "envpool": sorted(pool.known_ids()), "gymnasium": sorted(registered)}
 
 
-def _gymnasium_id(env: str) -> str:
-    module, _, name = env.rpartition(":")
-    if module:
-        if str(Path.cwd()) not in sys.path:  # as `python -m fastrl` has it
-            sys.path.append(str(Path.cwd()))
+def _is_subclass(value: Any, base: Any) -> bool:
+    return isinstance(value, type) and issubclass(value, base)
+
+
+def _script() -> Path | None:
+    file = getattr(sys.modules["__main__"], "__file__", None)
+    return Path(file) if file and Path(file).is_file() else None
+
+
+def _module(name: str) -> str:
+    """Returns "__main__" for the running script, which importing would run a second time."""
+    return "__main__" if (script := _script()) and script.stem == name and name not in sys.modules else name
+
+
+def _import(module: str, env: str) -> None:
+    if _module(module) != "__main__":
+        code.look_in_working_folder()
         try:
-            importlib.import_module(module)
+            __import__(module)
         except Exception as error:
-            raise UsageError(f"Cannot import {module!r} for {env}: {type(error).__name__}: {error}") from error
-    for candidate in (name, f"fastrl/{name}"):
-        if candidate in gymnasium.registry:
-            return f"{module}:{candidate}" if module else candidate
-    known = [*gymnasium.registry] if module else [known for ids in catalogue().values() for known in ids]
-    missing = "" if module or pool.library() else " envpool, which has the Atari games, is not installed."
-    raise UsageError(f"Unknown env {env!r}.{suggest(name, known)}{missing} `fastrl envs` lists the ids.")
+            hint = " Leave out the .py." if module.endswith(".py") else ""
+            raise UsageError(f"Cannot import {module!r} for {env}: {type(error).__name__}: {error}.{hint}") from error
 
 
-def _probe(name: str, factory: Callable[[], Any], kwargs: dict[str, Any], twice: bool = False) -> EnvSource:
-    """Builds an env to learn its spaces; `twice`, to see that each call makes a new one."""
+def _named(module: str, name: str) -> Any:
     try:
-        env = factory()
-        second = factory() if twice else None
-    except Exception as error:
-        raise UsageError(f"Cannot build {name}: {type(error).__name__}: {error}") from error
-    if not isinstance(env, VectorEnv | gymnasium.Env):
-        raise UsageError(f"{name} must return a Gymnasium env or vector env, not {type(env).__name__}.")
-    try:
-        if second is not None:
-            if second.unwrapped is env.unwrapped:
-                raise UsageError(f"{name} returns the same env every time. It must build a new one at each call.")
-            second.close()
-        if isinstance(env, VectorEnv):
-            spec = Spec.of(name, env.single_observation_space, env.single_action_space)
-            return EnvSource(spec, "gymnasium", kwargs, factory, env.num_envs)
-        return EnvSource(Spec.of(name, env.observation_space, env.action_space), "gymnasium", kwargs, factory)
-    finally:
-        env.close()
+        return functools.reduce(getattr, name.split("."), sys.modules[_module(module)])
+    except AttributeError:
+        known = [*vars(sys.modules[_module(module)]), *gymnasium.registry]
+        raise UsageError(f"{module} has no {name!r}, and registers no such id.{suggest(name, known)}") from None
+
+
+def _reference(env: Any) -> str | None:
+    """Returns the `module:Name` of a compiled or vector env's class, if another process can safely import it."""
+    if not _is_subclass(env, (CompiledEnv, gymnasium.vector.VectorEnv)):
+        return None
+    if code.already_imported(f"{env.__module__}:{env.__qualname__}") is not env:
+        return None
+    if env.__module__ == "__main__":  # a script with no guard would train again when it is imported
+        guarded = _script() and "__name__ ==" in inspect.getsource(sys.modules["__main__"])
+        return code.reference_to(env) if guarded and code.is_reference(code.reference_to(env)) else None
+    return code.reference_to(env)
 
 
 def _atari(name: str, **kwargs: Any) -> gymnasium.Env:
-    """With envpool's preprocessing. It needs ale-py and OpenCV."""
+    """Returns a game with envpool's preprocessing. It needs ale-py and OpenCV."""
     kwargs["frameskip"] = 1
     frames = gymnasium.wrappers.AtariPreprocessing(gymnasium.make(name, **kwargs))
     return gymnasium.wrappers.FrameStackObservation(frames, 4)
-
-
-def _limited(factory: Callable[[], gymnasium.Env], steps: int) -> gymnasium.Env:
-    return gymnasium.wrappers.TimeLimit(factory(), steps)
-
-
-def _in_worker(factory: Callable[[], gymnasium.Env], parent: int) -> gymnasium.Env:
-    """Terminals and schedulers signal the workers too, but they must live until the run has saved."""
-    if os.getpid() != parent:
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, signal.SIG_IGN)
-    return factory()

@@ -168,10 +168,11 @@ class Spec:
     def encode_mask(self, masks: Any, rows: int, check: bool = True) -> np.ndarray:
         """Returns raw masks as a new bool array [rows, action_size]. With `check`, each must allow some action.
 
-        The mask of a MultiDiscrete action is flat, or is a sequence with a mask for each part.
+        The mask of a MultiDiscrete action is flat, or has a mask for each part. A tuple holds a batch for each part.
         """
         try:
-            flat = _flat_numbers(masks)
+            by_part = isinstance(masks, tuple) and all(getattr(part, "ndim", 0) == 2 for part in masks)
+            flat = _flat_numbers(np.hstack([layouts.to_numpy(part) for part in masks]) if by_part else masks)
         except (TypeError, ValueError):
             raise UsageError(f"An action mask holds True and False, or 1 and 0, not {str(masks)[:80]}.") from None
         turned = getattr(masks, "ndim", 1) > 1 and rows > 1 and len(masks) != rows

@@ -11,7 +11,8 @@ import torch
 
 from fastrl.agents.api import Agent, Context
 from fastrl.backend import machine
-from fastrl.envs.pool import PoolEnv
+from fastrl.envs.adapters.pool import PoolEnv
+from fastrl.envs.base import OnlyOneInstance
 from fastrl.perf import measure
 from fastrl.perf.cases import first_legal, random_actions
 from fastrl.perf.measure import Work
@@ -30,10 +31,10 @@ class Ceiling(NamedTuple):
 def bare_env(context: Context, agent: Agent) -> Iterator[Work]:
     """Random actions on all the threads, with no agent. For envpool, its own `step` and nothing else."""
     with contextlib.ExitStack() as stack:
-        if context.source.single_instance:
+        try:
+            env = stack.enter_context(context.make_env(agent.env.num_envs, "bare", allow_fewer=True))
+        except OnlyOneInstance:
             env = agent.env
-        else:
-            env = stack.enter_context(contextlib.closing(context.make_env(agent.env.num_envs, "bare")))
         env.reset()
         supply = random_actions(env.spec, env.num_envs)
         pool: Any = env.pool if isinstance(env, PoolEnv) else None

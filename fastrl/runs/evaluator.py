@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fastrl.agents.api import Actor, Agent, Context
 from fastrl.config.run import FEWEST_FOR_A_TARGET
-from fastrl.errors import UsageError
+from fastrl.envs.base import OnlyOneInstance
 from fastrl.runs.actors import build_actor
 from fastrl.runs.config import Settings, reaches
 from fastrl.runs.evaluate import MOST_ENVS, Episodes, evaluate
@@ -46,15 +46,16 @@ class Evaluator:
         self.sample: tuple[Tensor, Tensor | None] | None = None  # of the latest evaluation's observations and masks
         self.env = None
         run, source = settings.run, settings.eval_source
-        if source is not settings.source or not source.single_instance:
-            most = 1 if source.single_instance else agent.env.num_envs if run.subprocesses else MOST_ENVS
-            try:
-                wanted = min(episodes_at_once(settings), most)
-                self.env = dataclasses.replace(context, source=source).make_env(wanted, "evaluate")
-            except UsageError as error:
-                raise UsageError(
-                    f"Evaluation needs envs of its own. {error} To evaluate on the training env, use --single-instance."
-                ) from error
+        wanted = min(episodes_at_once(settings), agent.env.num_envs if run.subprocesses else MOST_ENVS)
+        try:
+            self.env = dataclasses.replace(context, source=source).make_env(wanted, "evaluate", allow_fewer=True)
+        except OnlyOneInstance as error:
+            if not settings.env_options.single_instance:
+                source.notices.warn(
+                    f"Evaluation uses the training env, and so restarts its episodes, because there is no second. "
+                    f"{str(error).rstrip('.')}. With --single-instance, fastrl does not try to build one."
+                )
+        else:
             self.env.reset()  # some backends build on their first reset, and that is start-up
         self.schedule = Schedule(settings, self.env or agent.env)
 

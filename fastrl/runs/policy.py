@@ -1,6 +1,5 @@
 """Saved policies: loading one, asking it for actions and values, and scoring it."""
 
-import contextlib
 import os
 from collections.abc import Callable
 from typing import Any
@@ -201,8 +200,7 @@ def find_env(policy: Policy, env: Any = None, env_kwargs: dict[str, Any] | None 
 
 def score(policy: Policy, source: EnvSource, episodes: int, seed: int) -> Episodes:
     """Returns the outcomes of a policy's greedy episodes in an env."""
-    num_envs = 1 if source.single_instance else min(episodes, MOST_ENVS)
-    with contextlib.closing(source.make(num_envs, derive(seed, "score"), threads=usable_cpus())) as env:
+    with source.make(min(episodes, MOST_ENVS), derive(seed, "score"), threads=usable_cpus(), allow_fewer=True) as env:
         played = evaluate(policy.actor, env, episodes, policy.settings["eval_step_limit"])
     assert played is not None
     return played

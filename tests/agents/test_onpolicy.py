@@ -70,7 +70,7 @@ def test_the_episode_cap_is_a_timeout(backend):
 def test_the_env_gets_the_clipped_action_and_the_update_the_sample(either_path):
     bounds = spaces.Box(np.float32([0, -3]), np.float32([5, -1]))
     with agent_of("trpo", lambda: Counter(action_space=bounds), num_envs=1, batch_steps=2) as agent:
-        env = agent.env._envs.envs[0]
+        env = agent.env.group.instances[0].env
         agent.actor.model.params.zero_()
         agent.actor.noise = lambda *_: tensor([[[9.0, -9]], [[0.2, 0.5]]])
         agent.collect()

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from fastrl import RunError, UsageError
-from fastrl.envs import pool
+from fastrl.envs.adapters import pool
 from fastrl.envs.episodes import EpisodeLog
 from fastrl.envs.source import find
 from tests.toys import MODES, vector
@@ -67,7 +67,7 @@ def test_pairs_start_alike_however_their_last_episodes_went(name, backend):
     ],
 )
 def test_bad_actions_never_reach_envpool(name, actions):
-    env = find(name).make(2, 0)
+    env = find(name, "envpool").make(2, 0)
     env.reset()
     with pytest.raises(RunError, match=f"{name} takes"):
         env.step(torch.tensor(actions))
@@ -131,14 +131,14 @@ def test_the_log_keeps_the_last_hundred_episodes(either_path):
 
 
 def test_auto_prefers_built_in_then_envpool_then_gymnasium(monkeypatch):
-    assert [find(name).backend for name in ("CartPole-v1", "Acrobot-v1", "FrozenLake8x8-v1", "Taxi-v4")] == [
+    assert [find(name).backend for name in ("CartPole-v1", "Hopper-v5", "FrozenLake8x8-v1", "Taxi-v4")] == [
         "native",
         "envpool",
         "envpool",
         "gymnasium",
     ]
     monkeypatch.setattr(pool, "library", lambda: None)
-    assert find("Acrobot-v1").backend == "gymnasium" and "envpool is not installed" in find("Acrobot-v1").note
+    assert find("FrozenLake-v1").backend == "gymnasium" and "envpool is not installed" in find("FrozenLake-v1").note
     with pytest.raises(UsageError, match="not installed"):
         find("Acrobot-v1", "envpool")
 

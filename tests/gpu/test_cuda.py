@@ -5,7 +5,7 @@ import torch
 import fastrl
 from fastrl.backend import Backend, machine
 from fastrl.backend.graphs import Graphs
-from fastrl.envs import pool
+from fastrl.envs.adapters import pool
 from fastrl.nets.optim import Optimizer
 from fastrl.replay import buffer
 from fastrl.seeding import Stream

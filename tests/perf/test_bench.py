@@ -6,7 +6,7 @@ import matplotlib.image
 import pytest
 
 from fastrl.cli import main
-from fastrl.envs import pool
+from fastrl.envs.adapters import pool
 from fastrl.perf import measure
 
 QUICK = "--repeats 2 --seconds 0.001"

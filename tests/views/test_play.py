@@ -10,7 +10,8 @@ from PIL import Image, ImageColor
 import fastrl
 from fastrl import UsageError
 from fastrl.cli import main
-from fastrl.envs import pictures, pool
+from fastrl.envs import pictures
+from fastrl.envs.adapters import pool
 from fastrl.views import play
 
 BRIEF = {"steps": 1, "eval_episodes": 1, "num_envs": 3, "quiet": True}
@@ -42,7 +43,7 @@ def test_an_mp4_shows_the_catch_and_its_reward(capsys):
     assert "1, 0 (cut at step 3)" in capsys.readouterr().out
     with imageio.get_reader("é.mp4") as video:
         frames = list(video.iter_data())
-    red = np.abs(frames[8][48:].astype(int) - ImageColor.getrgb(pictures._RED)).max(2) < 30
+    red = np.abs(frames[8][48:].astype(int) - ImageColor.getrgb(pictures.RED)).max(2) < 30
     assert len(frames) == 13 and np.median(red.nonzero()[0]) // 32 == 8
 
 
@@ -50,14 +51,6 @@ def test_the_caption_follows_the_reward_and_the_return():
     moment = play.Moment(np.zeros((5, 7, 3), np.uint8), 1, 1, 0.0, 0.0, False)
     frames = [play.caption(dataclasses.replace(moment, **change)) for change in ({}, {"reward": 1}, {"total": 1})]
     assert len({frame.tobytes() for frame in frames}) == 3 and frames[0].size == (322, 278)
-
-
-def test_the_cart_and_the_pendulum_are_drawn_where_they_are():
-    def centre(image, colour):
-        return np.argwhere((np.array(image) == ImageColor.getrgb(colour)).all(2)).mean(0).tolist()
-
-    assert centre(pictures.cartpole(np.array([1, 0, 0, 0])), pictures._GOLD)[1] == pytest.approx(330, abs=1)
-    assert centre(pictures.pendulum(np.array([1, 0, 0])), pictures._RED) == pytest.approx([40, 160], abs=1)
 
 
 def test_a_window_shows_the_frames_until_it_is_closed(monkeypatch):

@@ -17,4 +17,3 @@ TASKS: dict[str, type[CompiledEnv]] = {
     "MountainCar-v0": MountainCar,
     "MountainCarContinuous-v0": MountainCarContinuous,
 }
-from fastrl.envs.tasks_old import Rules, Settings, Task  # noqa

@@ -20,20 +20,25 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from fastrl.backend import Backend
-from fastrl.envs.base import RowStep, Step
-from fastrl.envs.host import HostEnv
-from fastrl.envs.spec import Spec
+from fastrl.backend.transfer import download
+from fastrl.envs.adapters import infos
+from fastrl.envs.adapters.host import HostEnv, View, replaced
+from fastrl.envs.base import BatchedEnv, EnvSource, Request, RowStep, Step, checked_limit, shortest
+from fastrl.envs.options import EnvOptions
+from fastrl.envs.spec import MASK_KEY, Spec
 from fastrl.errors import UsageError
 from fastrl.seeding import derive, seeds
 
 # The adapter depends on these, so a user's env_kwargs may not set them.
 _RESERVED = {"num_envs", "batch_size", "num_threads", "seed", "env_seed", "episodic_life", "reward_clip"}
+_NO_LIMIT = 2**31 - 1
+# The families in which max_episode_steps does nothing but end episodes. In MiniGrid it also scales the reward.
+_ONLY_TIMED = re.compile(r"envpool\.(classic_control|toy_text|box2d|atari|mujoco\.mujoco_gym)")
 
 
 @functools.cache
 def library() -> ModuleType | None:
-    """envpool, or None where it is not installed."""
+    """Returns envpool, or None where it is not installed."""
     plot_settings = {name for name in ("MPLBACKEND", "MPLCONFIGDIR") if name not in os.environ}
     import matplotlib  # noqa: F401  Loaded first, it never sees the backend that envpool puts in the environment.
 
@@ -56,12 +61,13 @@ def _quiet() -> warnings.catch_warnings:
 
 
 def known_ids() -> list[str]:
+    """Returns the ids that envpool knows, or none if it is not installed."""
     envpool = library()
     return envpool.list_all_envs() if envpool else []
 
 
 def translate(name: str) -> tuple[str, dict[str, Any]]:
-    """Envpool's id for an id, and the settings that Gymnasium's Atari ids imply."""
+    """Returns envpool's id for an id, and the settings that Gymnasium's Atari ids imply."""
     if game := re.fullmatch(r"ALE/(\w+)-v5", name):
         return f"{game[1]}-v5", {"repeat_action_probability": 0.25}
     if game := re.fullmatch(r"(\w+)NoFrameskip-v([04])", name):
@@ -69,12 +75,38 @@ def translate(name: str) -> tuple[str, dict[str, Any]]:
     return name, {}
 
 
-def describe(name: str, kwargs: dict[str, Any]) -> Spec:
+class PoolSource(EnvSource):
+    """One of envpool's ids."""
+
+    backend, has_threads = "envpool", True
+
+    def __init__(self, name: str, kwargs: dict[str, Any], options: EnvOptions) -> None:
+        self._kwargs, self._time_limit = dict(kwargs), checked_limit(name, kwargs.get("max_episode_steps"))
+        found, spaces = _describe(name, kwargs)
+        stack = found.config.stack_num if hasattr(found.config, "noop_max") else 1
+        super().__init__(Spec.of(name, *spaces, stack=stack, options=options), options)
+        self.has_mask = any(f"{part}:{MASK_KEY}" in found.state_array_spec for part in ("obs", "info"))
+        self._own_limit = limit if 0 < (limit := found.config.max_episode_steps) < _NO_LIMIT else None
+        if self._time_limit and _ONLY_TIMED.match(type(found).__mro__[1].__module__):
+            # envpool calls a true end on the last step a timeout, so its own limit must come after ours.
+            self._kwargs["max_episode_steps"] = min(self._time_limit + 1, _NO_LIMIT)
+
+    def _build(self, request: Request) -> BatchedEnv:
+        if self.has_mask and self.spec.action_groups and not self.spec.masked:
+            self.notices.unused_mask()
+        kwargs = for_rendering(self.spec.name, self._kwargs) if request.render else self._kwargs
+        env = PoolEnv(self, request._replace(time_limit=shortest(self._time_limit, request.time_limit)), kwargs)
+        env.time_limit = shortest(env.time_limit, self._own_limit)
+        return env
+
+
+def _describe(name: str, kwargs: dict[str, Any]) -> tuple[Any, tuple[Any, Any]]:
+    """Returns envpool's description of an env, and its spaces."""
     envpool, (task, implied) = library(), translate(name)
     assert envpool
     if reserved := sorted(_RESERVED & kwargs.keys()):
         raise UsageError(f"fastrl sets envpool's {reserved[0]} itself; leave it out of env_kwargs.")
-    for key in ("noop_max", "stack_num", "frame_skip", "img_height", "img_width", "max_episode_steps"):
+    for key in ("noop_max", "stack_num", "frame_skip", "img_height", "img_width"):
         if isinstance(kwargs.get(key), int) and kwargs[key] < 1:  # envpool would crash
             raise UsageError(f"{key} must be at least 1, not {kwargs[key]}.")
     try:
@@ -87,19 +119,13 @@ def describe(name: str, kwargs: dict[str, Any]) -> Spec:
         ) from None
     if spec.config.max_num_players > 1:
         raise UsageError(f"{name} has several players; fastrl trains one agent.")
-    return Spec.of(name, *spaces, stack=spec.config.stack_num if hasattr(spec.config, "noop_max") else 1)
-
-
-def time_limit(name: str, kwargs: dict[str, Any]) -> int:
-    envpool = library()
-    assert envpool
-    return envpool.make_spec(translate(name)[0], **kwargs).config.max_episode_steps
+    return spec, spaces
 
 
 _DRAWN_WITHOUT_OPENGL = ("Atari", "CartPole", "Acrobot", "MountainCar", "Pendulum", "LunarLander", "BipedalWalker")
 _DRAW_ONCE = """
 import json, os, sys
-from fastrl.envs.pool import library
+from fastrl.envs.adapters.pool import library
 pool = library().make_gymnasium(sys.argv[1], **json.loads(sys.argv[2]))
 pool.reset()
 os.chdir(sys.argv[3])
@@ -108,7 +134,7 @@ pool.render()
 
 
 def for_rendering(name: str, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The settings of a pool that can draw. Without OpenGL, MuJoCo ends the process, so another process tries first."""
+    """Returns the settings of a pool that can draw. Without OpenGL MuJoCo ends the process, so another tries first."""
     envpool, task, kwargs = library(), translate(name)[0], kwargs | {"render_mode": "rgb_array"}
     assert envpool
     if not type(envpool.make_spec(task)).__name__.startswith(_DRAWN_WITHOUT_OPENGL):
@@ -125,26 +151,21 @@ def for_rendering(name: str, kwargs: dict[str, Any]) -> dict[str, Any]:
 
 
 class PoolEnv(HostEnv):
-    def __init__(
-        self,
-        spec: Spec,
-        kwargs: dict[str, Any],
-        num_envs: int,
-        seed: int,
-        backend: Backend,
-        threads: int,
-        life_loss: bool,
-    ) -> None:
-        super().__init__(spec, num_envs, backend)
-        self._task, implied = translate(spec.name)
-        self._kwargs = implied | kwargs | {"num_envs": num_envs, "num_threads": min(threads, num_envs)}
-        self._seed, self._life_loss = seed, life_loss
+    """Enforces the time limit of its request itself, because some of envpool's envs ignore theirs."""
+
+    def __init__(self, source: EnvSource, request: Request, kwargs: dict[str, Any]) -> None:
+        super().__init__(source, request)
+        self._task, implied = translate(self.spec.name)
+        threads = min(request.threads, self.num_envs)
+        self._kwargs = implied | kwargs | {"num_envs": self.num_envs, "num_threads": threads}
+        self._life_loss = request.life_loss
+        self.time_limit = self._cut_at = request.time_limit
         self.pool: Any = None
         self._paired = False
         self._lives: np.ndarray | None = None
 
     def _build(self, paired: bool) -> None:
-        """A new pool: there is no other way to reseed."""
+        """Makes a new pool, which is the only way to reseed."""
         envpool, self._seed, self._paired = library(), derive(self._seed, "pool"), paired
         assert envpool
         env_seeds = seeds(self._seed, "envs", self.num_envs)
@@ -153,53 +174,73 @@ class PoolEnv(HostEnv):
             self.pool = envpool.make_gymnasium(self._task, seed=env_seeds.tolist(), **self._kwargs)
             self.pool.observation_space, self.pool.action_space  # noqa: B018  Built on first use.
 
+    def _read(self, raw: Any, info: dict[str, Any], rows: np.ndarray | None = None) -> View:
+        obs = self._encode(raw, rows)
+        if not self.spec.masked:
+            return View(obs)
+        mask = self.spec.mask_in(raw)
+        return View(obs, self.spec.encode_mask(info[MASK_KEY] if mask is None else mask, len(obs), check=False))
+
+    def _done(self, terminated: np.ndarray, truncated: np.ndarray, info: dict[str, Any]) -> np.ndarray:
+        done = terminated | truncated
+        return done | (info["elapsed_step"] >= self._cut_at) if self._cut_at else done
+
+    def _read_info(self, info: dict[str, Any], done: np.ndarray) -> Any:
+        return self._note_info(done, lambda ended: infos.batch_values(info, self.info_keys, ended), info)
+
     def reset(self, paired: bool = False, again: bool = False) -> Tensor:
         if self.pool is None or paired != self._paired:
             self._build(paired)
         raw, info = self.pool.reset()
-        obs = self._observe(raw)
-        if paired and not np.array_equal(obs[:-1:2], obs[1::2]):  # envs that draw numbers as they step drift apart
+        view = self._read(raw, info)
+        if paired and not np.array_equal(view.obs[:-1:2], view.obs[1::2]):  # envs that draw as they step drift apart
             self._build(paired)
             raw, info = self.pool.reset()
-            obs = self._observe(raw)
+            view = self._read(raw, info)
         self._lives = info.get("lives") if self._life_loss else None
-        self.episodes.running.zero_()
-        return self._first_obs(obs)
+        return self._finish_reset(view)
+
+    def _after_reset(self, view: View, chosen: np.ndarray) -> View:
+        """Resets the `chosen` envs, and returns what all the envs then show."""
+        if not len(rows := chosen.nonzero()[0]):
+            return view
+        raw, info = self.pool.reset(rows)
+        if self._lives is not None:
+            self._lives[rows] = info["lives"]
+        return replaced(view, rows, self._read(raw, info, rows))
+
+    def restart(self, chosen: Tensor) -> Tensor:
+        return self._finish_reset(self._after_reset(self._view, download(chosen)), chosen)
 
     def send(self, actions: Tensor) -> None:
-        self.pool.send(self._decode(actions, self.num_envs))
+        decoded = self._decode(actions, self.num_envs)
+        self.pool.send(decoded)
 
     def recv(self) -> Step:
         raw, reward, terminated, truncated, info = self.pool.recv()
-        obs = final_obs = self._observe(raw)
-        done = terminated | truncated
+        final, done = self._read(raw, info), self._done(terminated, truncated, info)
+        self._read_info(info, done)
         if self._lives is not None:
             terminated = terminated | (info["lives"] < self._lives)
             self._lives = info["lives"]
-        if len(rows := done.nonzero()[0]):
-            raw, info = self.pool.reset(rows)
-            obs = final_obs.copy()
-            obs[rows] = self._observe(raw, rows)
-            if self._lives is not None:
-                self._lives[rows] = info["lives"]
-        return self._finish(obs, reward, terminated, done, final_obs)
+        return self._finish(self._after_reset(final, done), final, np.asarray(reward, np.float32), terminated, done)
 
     def step_rows(self, actions: Tensor, rows: Tensor) -> RowStep:
-        ids = rows.cpu().numpy()
+        ids = download(rows)
         if not len(ids) or ids.astype(np.uint64).max() >= self.num_envs:
             raise ValueError(f"rows must name envs from 0 to {self.num_envs - 1}, not {ids}")
-        raw, reward, terminated, truncated, _ = self.pool.step(self._decode(actions, len(ids)), ids)
-        obs, reward = self._observe(raw, ids), self._finite("reward", reward, ids)
-        self.steps += len(ids)
-        return RowStep(self._next_obs(obs, rows), self._tensor(reward), self._tensor(terminated | truncated))
+        decoded = self._decode(actions, len(ids))
+        raw, reward, terminated, truncated, info = self.pool.step(decoded, ids)
+        done = self._done(terminated, truncated, info)
+        return self._finish_rows(rows, ids, self._read(raw, info, ids), reward, done, self._read_info(info, done))
 
     def picture(self) -> np.ndarray:
         return self.pool.render()[0]
 
     def resume_at(self, steps: int) -> None:
         super().resume_at(steps)
-        self._seed = derive(self._seed, f"after {steps}")
         self._build(self._paired)
 
     def close(self) -> None:
         self.pool = None  # its threads end with the last reference, not with its `close`
+        super().close()
