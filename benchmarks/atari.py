@@ -12,7 +12,7 @@ from fastrl.agents.api import Actor
 from fastrl.backend.machine import usable_cpus
 from fastrl.envs.source import find
 from fastrl.runs.evaluate import evaluate
-from fastrl.runs.folder import read_metrics
+from fastrl.runs.metrics import read_metrics
 
 GAMES = ("Breakout-v5", "Boxing-v5", "Seaquest-v5")
 EPISODES = 10

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from pathlib import Path
 from unittest import mock
 
 import gymnasium
@@ -12,6 +13,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
 
 from fastrl.backend import Backend
 from fastrl.backend.graphs import Graphs
+from fastrl.runs import archive
 from fastrl.runs.build import build
 from fastrl.runs.config import resolve
 
@@ -94,3 +96,18 @@ def play(policy, env, episodes, seed=0):
             obs, reward, terminated, truncated, _ = env.step(policy.act(obs[None])[0])
             total, done = total + reward, terminated or truncated
     return total / episodes
+
+
+def checkpoint(path):
+    return archive.load(Path(path, "checkpoint.safetensors"), "checkpoint")
+
+
+def same_policy(a, b):
+    ours, theirs = (archive.load(Path(path, "policy.safetensors"), "policy")["actor"] for path in (a, b))
+    torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
+    return True
+
+
+def in_this_process(jobs, home, *_):
+    """Stands in for `sweeps.local.run`, as starting its workers takes seconds."""
+    return [(job, job.advance(home / job.name, 1, bool)) for job in jobs]

@@ -75,7 +75,7 @@ class Watch:
         tried = agent.updates and agent.env.steps >= _FEWEST_STEPS_FOR_NO_REWARD
         if not (same and tried and self.from_scratch) or self._training_deviation() > 0:
             return None
-        seen = f"No reward has told one episode from another yet: in {agent.env.steps:,} steps, each has returned "
+        seen = f"No reward yet: in {agent.env.steps:,} steps, every episode has returned "
         explore = self._advice("Raise", "epsilon_steps", "epsilon_end", "entropy_bonus", "log_std", "sigma")
         remedy = f"Check that the env can pay, then reward progress or start some episodes near the goal. {explore}"
         return "no reward", f"{seen}{training.peak:,.4g}.", f"{remedy}bootdqn explores the deepest."

@@ -62,7 +62,7 @@ def evaluate(
         for _ in range(step_limit):
             if cancelled():
                 return None
-            steps, calls = steps + len(rows), calls + 1
+            steps, calls = steps + rows.shape[0], calls + 1
             if not calls & (calls - 1):  # at each power of two
                 seen.append(obs[:_SAMPLED_ROWS].clone())
                 seen_masks += [] if mask is None else [mask[:_SAMPLED_ROWS].clone()]

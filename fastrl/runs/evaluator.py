@@ -86,7 +86,7 @@ class Evaluator:
         if not (first and played):
             return False
         if scheduled:
-            self.schedule.charge(first)
+            self.schedule.charge(first, self.agent.env.steps)
         self.latest, self.sample = Score.of(played, self.agent.env.steps), played.sample
         if not self.latest.mean_return <= self.best.mean_return:
             self.best, self.unsaved_best, self._env_at_best = self.latest, actor_before, env_before

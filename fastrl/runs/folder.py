@@ -12,7 +12,7 @@ import tomli_w
 
 from fastrl.errors import UsageError
 from fastrl.runs.files import replacing
-from fastrl.runs.metrics import METRICS, read_metrics  # noqa: F401
+from fastrl.runs.metrics import METRICS
 
 CONFIG, SUMMARY, CURVE = "config.toml", "summary.json", "curve.png"
 POLICY, BEST, CHECKPOINT = "policy.safetensors", "best.safetensors", "checkpoint.safetensors"

@@ -40,7 +40,6 @@ class Policy:
         self, actor: Actor, saved: policy_file.SavedPolicy, backend: Backend, takes_masks: bool, seed: int
     ) -> None:
         self.actor, self.spec, self.settings = actor, saved.spec, saved.settings
-        self._actor, self._spec = actor, saved.spec
         self._takes_masks = takes_masks
         self._device, self._stream = backend.device, Stream(derive(seed, "sample"), backend)
 

@@ -52,9 +52,8 @@ def lead(settings: Settings, ranks: Ranks, clock: Clock, callback: Callback | No
         del saved  # its tensors keep the old file mapped
         home.write_config(settings.table())
         consent.remember(settings.table())
-        progress = Progress(
-            "\n".join([_title(loop, home.path), *filter(None, notes)]), run.quiet, settings.env_options.info
-        )
+        heading = "\n".join([_title(loop, home.path), *filter(None, notes)])
+        progress = Progress(heading, run.quiet, settings.env_options.info)
         with signals.catching(loop.interrupt) as caught:
             try:
                 with progress:

@@ -14,7 +14,8 @@ from fastrl.envs.base import BatchedEnv
 from fastrl.runs.config import Settings
 from fastrl.runs.evaluate import Episodes
 
-_HEAD_START = 4e6  # microseconds of training that count as done from the start, so that a short run skips nothing
+_LONG_RUN = 20e6  # microseconds of training, from which on the share holds
+_CLOSEST = 0.05  # of the steps so far; evaluations that lie closer together add nothing
 _LONGEST_CONFIRMATION = 2e6  # microseconds, beyond which no further round is begun
 _MOST_EPISODES = 100  # of a confirmation, unless eval_episodes is more
 
@@ -38,7 +39,7 @@ def costs_of(settings: Settings, on_gpu: bool) -> Costs:
         "envpool": (200, 500) if images else (10, 300) if physics else (3, 100),
     }.get(source.backend, (10, 2000))
     learning = {"es": 0, "ppo": 0.7, "trpo": 1}.get(settings.agent, 2.5)
-    return Costs(400 if images or on_gpu else 60, *step, learning * (40 if images else 1))
+    return Costs(400 if images or on_gpu else 100, *step, learning * (40 if images else 1))
 
 
 def episodes_at_once(settings: Settings) -> int:
@@ -54,7 +55,8 @@ class Spent:
 
     calls: int = 0
     steps: int = 0
-    mean_length: float = 0.0  # of the episodes of the latest one
+    at: int = 0  # the training steps at the latest one
+    mean_length: float = 0.0  # of its episodes
     longest: int = 0
 
 
@@ -75,6 +77,8 @@ class Schedule:
         run, spent, episodes = self.run, self.spent, self.run.eval_episodes
         if not run.eval_share:
             return episodes
+        if steps - spent.at < _CLOSEST * steps:
+            return 0
         length = spent.mean_length or min(max(1.0, training_length), run.eval_step_limit)
         if run.eval_quick and self._fewer_pays:  # few enough to afford an evaluation after each eighth of the run
             fitting = int(run.eval_share * max(run.eval_every, steps / 8) / length)
@@ -82,15 +86,15 @@ class Schedule:
         calls = (spent.longest or length) * math.ceil(episodes / self.env.num_envs)
         calls, played = spent.calls + calls, spent.steps + self._stepped(calls, episodes * length)
         affordable = (
-            calls * self.costs.call + played * step
-            <= run.eval_share * (_HEAD_START + steps * (step + self.costs.learning))
+            calls * self.costs.call + played * step <= self._allowance(steps * (step + self.costs.learning))
             for step in (self.costs.cheapest_step, self.costs.dearest_step)
         )
         return episodes if all(affordable) else 0
 
-    def charge(self, played: Episodes) -> None:
-        """Counts the work of a periodic evaluation."""
+    def charge(self, played: Episodes, steps: int) -> None:
+        """Counts the work of a periodic evaluation, made after `steps` of training."""
         spent, episodes = self.spent, len(played.returns)
+        spent.at = steps
         spent.calls += played.calls
         spent.steps += int(self._stepped(played.calls, played.steps))
         spent.mean_length = played.steps / episodes
@@ -112,6 +116,14 @@ class Schedule:
         cost = played.calls * self.costs.call + self._stepped(played.calls, played.steps) * self.costs.dearest_step
         undecided = abs(margin) < error and count < _MOST_EPISODES and cost < _LONGEST_CONFIRMATION
         return episodes if undecided else 0
+
+    def _allowance(self, training: float) -> float:
+        """Returns the time that evaluations may have taken after this much training.
+
+        A short run may borrow from what a long one would be allowed, the more so if an evaluation can end it.
+        """
+        borrowed = 0.15 if self.run.target_return is None else 0.6
+        return self.run.eval_share * (training + borrowed * max(0.0, _LONG_RUN - training))
 
     def _stepped(self, calls: float, steps: float) -> float:
         return steps if self.env.rows_are_independent else calls * self.env.num_envs

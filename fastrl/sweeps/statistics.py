@@ -53,9 +53,10 @@ def describe(group: dict[str, Any]) -> str:
     """Returns the figures of one group in words."""
     returns, (low, high) = group["eval_return"], group["eval_return"]["range"]
     info = "".join(f"; {key} IQM {_with_interval(values, ',.4g')}" for key, values in group["eval_info"].items())
+    seconds = group["train_seconds"]["median"]
     return (
         f"eval return IQM {_with_interval(returns, ',.2f')}, median {returns['median']:,.2f} ({low:,.2f} to "
-        f"{high:,.2f}) over {group['seeds']} seed(s){info}; median {group['train_seconds']['median']:,.1f} s of training"
+        f"{high:,.2f}) over {group['seeds']} seed(s){info}; median {seconds:,.1f} s of training"
     )
 
 

@@ -87,7 +87,7 @@ def test_the_normaliser_is_saved_and_acting_leaves_it_alone():
     run = fastrl.train("trpo", lambda: Swing(length=200), steps=1, num_envs=2, batch_steps=20, quiet=True)
     policy = fastrl.load(run.path)
     policy.act(np.full((50, 1), 900))
-    assert float(policy._actor.encode(tensor([[110.0]]))) == pytest.approx(1.0, abs=1e-5)
+    assert float(policy.actor.encode(tensor([[110.0]]))) == pytest.approx(1.0, abs=1e-5)
 
 
 def test_the_critic_fits_returns_of_any_size():
@@ -114,4 +114,4 @@ def test_a_nan_stops_the_run_and_the_last_good_policy_is_kept():
     good = fastrl.train("trpo", steps=40, **options)
     with pytest.raises(RunError, match=r"Env 0 of .* NaN .* step 48"):
         fastrl.train("trpo", out="run", **options)
-    assert fastrl.load("run")._actor.model.params.equal(fastrl.load(good.path)._actor.model.params)
+    assert fastrl.load("run").actor.model.params.equal(fastrl.load(good.path).actor.model.params)

@@ -10,7 +10,7 @@ from fastrl.agents.ppo.loss import clipped_loss
 from fastrl.backend.distributed import local_mean
 from fastrl.errors import Diverged
 from fastrl.runs.config import resolve
-from fastrl.runs.folder import read_metrics
+from fastrl.runs.metrics import read_metrics
 from tests.toys import Counter, agent_of, play
 
 SMALL = {"num_envs": 4, "batch_steps": 64, "minibatch": 24, "epochs": 3, "hidden": (8,), "threads": 1}

@@ -10,7 +10,7 @@ from fastrl.agents.onpolicy import maths
 from fastrl.agents.trpo import update
 from fastrl.backend import CPU
 from fastrl.backend.distributed import local_mean
-from fastrl.runs.folder import read_metrics
+from fastrl.runs.metrics import read_metrics
 from tests.toys import agent_of, play
 
 ENVS = ["Pendulum-v1", "CartPole-v1"]

@@ -81,7 +81,7 @@ def test_noise_is_the_cpus():
 def test_learns_and_moves_between_devices(agent, env, score, steps):
     run = fastrl.train(agent, env, device="cuda", cuda_graphs=True, target_return=score, steps=steps, quiet=True)
     assert run.summary["reached_target"]
-    obs = np.zeros((2, *fastrl.load(run.path)._spec.shape), np.float32)
+    obs = np.zeros((2, *fastrl.load(run.path).spec.shape), np.float32)
     assert fastrl.load(run.path).act(obs).shape == fastrl.load(run.path, device="cuda").act(obs).shape
     for device in ("cpu", "cuda"):
         total = run.summary["env_steps"] + 500

@@ -21,7 +21,7 @@ if __name__ == "__main__":
         out = Path(__file__).with_name("saved") / f"format-{FORMAT}" / agent
         fastrl.train(agent, hidden=(8,), out=out, quiet=True, **options)
         policy = fastrl.load(out)
-        observations = np.random.default_rng(0).normal(size=(8, *policy._spec.shape)).round(2)
+        observations = np.random.default_rng(0).normal(size=(8, *policy.spec.shape)).round(2)
         expected = {"observations": observations.tolist(), "actions": policy.act(observations).tolist()}
         (out / "expected.json").write_text(json.dumps(expected) + "\n")
         for name in (".lock", "curve.png", "best.safetensors"):

@@ -104,7 +104,7 @@ def test_subprocesses_give_the_same_run():
         "quiet": True,
     }
     runs = [fastrl.train("trpo", "CartPole-v1", subprocesses=choice, **options) for choice in (False, True)]
-    assert fastrl.load(runs[0].path)._actor.model.params.equal(fastrl.load(runs[1].path)._actor.model.params)
+    assert fastrl.load(runs[0].path).actor.model.params.equal(fastrl.load(runs[1].path).actor.model.params)
 
 
 def test_a_function_env_resumes_when_it_is_given_again():
@@ -147,4 +147,4 @@ def test_atari_on_gymnasium():
     pytest.importorskip("cv2")
     options = {"num_envs": 2, "steps": 64, "warmup_steps": 40, "eval_episodes": 1, "capacity": 100, "quiet": True}
     run = fastrl.train("dqn", "ALE/Pong-v5", backend="gymnasium", env_kwargs={"max_episode_steps": 80}, **options)
-    assert run.summary["updates"] > 0 and fastrl.load(run.path)._spec.kind == "atari"
+    assert run.summary["updates"] > 0 and fastrl.load(run.path).spec.kind == "atari"

@@ -15,7 +15,7 @@ import torch
 import fastrl
 from fastrl.cli import main
 from fastrl.runs import archive
-from fastrl.runs.folder import read_metrics
+from fastrl.runs.metrics import read_metrics
 from tests import ranked
 
 ROOT = Path(__file__).parents[2]

@@ -9,7 +9,7 @@ import pytest
 import fastrl
 from fastrl.runs import progress
 from fastrl.runs.config import reaches
-from fastrl.runs.folder import read_metrics
+from fastrl.runs.metrics import read_metrics
 
 ROW = {"env_steps": 1200, "steps_per_second": 3400.0, "train_seconds": 0.4, "return_mean": 5.0, "eval_return": 6.0}
 

@@ -18,6 +18,7 @@ from fastrl.runs import archive, evaluator
 from fastrl.runs.evaluate import Episodes
 from fastrl.runs.folder import RunFolder
 from fastrl.runs.metrics import read_metrics
+from tests.toys import checkpoint, same_policy
 
 SMALL_Q = {"warmup_steps": 200, "capacity": 700, "eval_every": 0, "report_every": 160}
 RUNS = {
@@ -28,16 +29,6 @@ RUNS = {
     "trpo-classic": ("trpo", "CartPole-v1", 4800, {"preset": "classic", "batch_steps": 600}),
     "es": ("es", "CartPole-v1", 20_000, {"population": 16, "adaptive_cap": True, "lr_decay": 0.9, "report_every": 1}),
 }
-
-
-def checkpoint(path):
-    return archive.load(Path(path, "checkpoint.safetensors"), "checkpoint")
-
-
-def same_policy(a, b):
-    ours, theirs = (archive.load(Path(path, "policy.safetensors"), "policy")["actor"] for path in (a, b))
-    torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
-    return True
 
 
 @pytest.mark.parametrize("name", RUNS)

@@ -14,10 +14,10 @@ import pytest
 import fastrl
 from fastrl.agents.trpo import presets as trpo
 from fastrl.cli import main
-from fastrl.runs.config import read_file
-from fastrl.runs.folder import read_metrics
+from fastrl.config.values import read_file
+from fastrl.runs.metrics import read_metrics
 from fastrl.sweeps import cluster, local, plan
-from tests.runs.test_resume import same_policy
+from tests.toys import in_this_process, same_policy
 
 FRAGILE = """
 import os, gymnasium
@@ -73,9 +73,6 @@ def test_a_sweep_runs_each_job_as_train_would_and_then_only_what_is_left(capsys)
 
 
 def test_added_seeds_join_the_earlier_ones_even_if_the_defaults_have_moved(monkeypatch):
-    def in_this_process(jobs, home, *_):
-        return [(job, job.advance(home / job.name, 1, bool)) for job in jobs]
-
     monkeypatch.setattr(local, "run", in_this_process)
     command = "sweep trpo --env Pendulum-v1 --steps 2048 --out s".split()
     main([*command, "--seeds", "0", "--grid", "delta=0.01"])

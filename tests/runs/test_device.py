@@ -1,0 +1,94 @@
+"""What `auto` chooses, on machines that are pretended."""
+
+import types
+from unittest import mock
+
+import pytest
+import torch
+
+import fastrl
+from fastrl.backend import distributed, machine
+from fastrl.backend.distributed import Ranks
+from fastrl.runs import device
+from fastrl.runs.config import resolve
+from fastrl.sweeps import local, plan
+from fastrl.sweeps import start as sweeps
+
+
+@pytest.fixture
+def two_gpus(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(machine, "gpu_fault", str)
+
+
+def chosen(agent, env, ranks=None, **options):
+    found, why = device.choose(resolve(agent, {"env": env} | options), 8, ranks or Ranks())
+    assert why.count("\n") == 0 and why.startswith(f"Using the {'GPU' if found.type == 'cuda' else 'CPU'}, because")
+    return found.type
+
+
+@pytest.mark.usefixtures("two_gpus")
+@pytest.mark.parametrize(
+    ("agent", "env", "options", "expected"),
+    [
+        ("dqn", "CartPole-v1", {}, "cpu"),
+        ("es", "CartPole-v1", {}, "cpu"),
+        ("trpo", "Pendulum-v1", {}, "cpu"),
+        ("ppo", "HalfCheetah-v5", {}, "cpu"),
+        ("es", "Acrobot-v1", {"population": 100_000}, "cpu"),  # a compiled env that only the CPU can step
+        ("es", "CartPole-v1", {"population": 100_000, "hidden": (64, 64)}, "cuda"),
+        ("dqn", "CartPole-v1", {"hidden": (2048, 2048), "batch_size": 512}, "cuda"),
+        ("dqn", "Pong-v5", {"net": "nature"}, "cuda"),
+        ("dqn", "CartPole-v1", {"cuda_graphs": True}, "cuda"),
+        ("dqn", "CartPole-v1", {"precision": "tf32"}, "cuda"),
+    ],
+)
+def test_auto_takes_a_gpu_only_for_work_that_can_keep_it_busy(agent, env, options, expected):
+    assert chosen(agent, env, **options) == expected
+
+
+@pytest.mark.usefixtures("two_gpus")
+def test_auto_stays_on_the_cpu_with_more_ranks_than_gpus():
+    for ranks, expected in ((2, "cuda"), (3, "cpu")):
+        everyone = types.SimpleNamespace(size=ranks, neighbours=ranks, total=lambda count, n=ranks: count * n)
+        assert chosen("es", "CartPole-v1", everyone, population=100_000, hidden=(64, 64)) == expected
+
+
+def test_a_card_that_this_torch_cannot_run_is_passed_over_or_named(monkeypatch):
+    zeros = mock.Mock(side_effect=RuntimeError("CUDA error: no kernel image is available\nadvice on debugging"))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(machine, "torch", types.SimpleNamespace(**vars(torch) | {"zeros": zeros}))
+    assert chosen("es", "CartPole-v1", population=100_000, hidden=(64, 64)) == "cpu"
+    for options in ({"device": "cuda"}, {"compile": True}):
+        with pytest.raises(fastrl.UsageError, match="no kernel image is available"):
+            fastrl.train("es", "CartPole-v1", **options)
+
+
+@pytest.mark.usefixtures("two_gpus")
+def test_a_local_sweep_gives_each_gpu_one_run_or_shares_its_memory():
+    config = plan.SweepConfig((0, 1, 2), {"population": [16, 100_000]})
+    jobs = plan.jobs("es", config, {"env": "CartPole-v1", "hidden": (64, 64)})
+    assert [job.gpu for job in jobs] == [False] * 3 + [True] * 3
+    assert sweeps._share(config, 16, jobs) == (2, 8) and sweeps._share(config, 16, jobs[:3]) == (3, 5)
+    assert sorted(local._cards(3)) == [(0, 0.5), (0, 0.5), (1, 1)]
+
+
+@pytest.mark.usefixtures("two_gpus")
+def test_a_run_that_was_given_no_gpu_takes_none(monkeypatch, tmp_path):
+    (job,) = plan.jobs("es", plan.SweepConfig((0,), ray="auto"), {"env": "CartPole-v1"})
+    monkeypatch.setattr("fastrl.runs.start.train", lambda **settings: asked.append(settings["device"]))
+    asked = []
+    assert job.advance(tmp_path / "run", 1, bool) is None and asked == ["cpu"]
+
+
+@pytest.mark.usefixtures("two_gpus")
+def test_nccl_is_told_to_raise_and_not_to_abort(monkeypatch):
+    launch = {"MASTER_ADDR": "unused", "WORLD_SIZE": "2", "RANK": "0", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+    monkeypatch.setattr(distributed.os, "environ", launch)
+    monkeypatch.setattr(distributed.dist, "is_nccl_available", lambda: True)
+    monkeypatch.setattr(distributed.dist, "init_process_group", lambda *_, **__: seen.update(launch))
+    monkeypatch.setattr(distributed, "_MEETING_PLACE", mock.Mock())
+    seen = {}
+    with distributed.joined(1):
+        assert (seen["TORCH_NCCL_BLOCKING_WAIT"], seen["TORCH_NCCL_ASYNC_ERROR_HANDLING"]) == ("1", "0")
