@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint examples keywords suite wheel peers jax-peers gpu
+.PHONY: demo test lint examples docs generated suite floors wheel peers jax-peers gpu
 
 demo: $(VENV)/.dev
 	$(BIN)/fastrl train bootdqn --env Fruit-v0 --target-return 0.95
@@ -18,13 +18,28 @@ lint: $(VENV)/.dev
 examples: $(VENV)/.dev
 	.ci/examples $(BIN)/python
 
-# Run it after adding or changing an option.
-keywords: $(VENV)/.dev
+# Runs the Python of the manual, and runs or parses its commands.
+docs: $(VENV)/.dev
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses 2 -p no:benchmark tests/manual/check.py
+
+# Writes the typed keywords of train, and docs/reference.md. Run it after changing an option or a public docstring.
+generated: $(VENV)/.dev
 	$(BIN)/python -m tests.test_keywords
+	$(BIN)/python -m tests.manual.reference
 
 # It can be stopped and continued. To choose rows: make suite ROWS="--agents ppo --tasks Hopper"
 suite: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.suite $(ROWS)
+
+# The tests again, in an environment with the oldest version of each dependency that pyproject.toml allows.
+FLOORS ?= .venv-floors
+floors: $(FLOORS)/.installed
+	OMP_WAIT_POLICY=passive $(FLOORS)/bin/pytest -q --numprocesses 2 --dist loadgroup -p no:benchmark
+$(FLOORS)/.installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(FLOORS)
+	sed -nE '/^requires/d; s/.*"([a-z0-9-]+)(\[.*\])?>=([0-9.]+).*/\1==\3/p' $< >$(FLOORS)/floors.txt
+	$(FLOORS)/bin/python -m pip install --quiet --constraint $(FLOORS)/floors.txt --editable ".[dev]"
+	touch $@
 
 wheel: $(VENV)/.dev
 	.ci/wheel $(BIN)/python

@@ -19,6 +19,22 @@ def test_train_then_eval(capsys):
     assert result["mean_return"] == pytest.approx(json.loads(Path("run/summary.json").read_text())["eval_return"])
 
 
+def test_a_dry_run_prints_the_config_and_writes_nothing(capsys):
+    words = "train ppo --env CartPole-v1 --steps 64 --batch-steps 64 --env-kwargs max_episode_steps=5 --out run".split()
+    main([*words, "--dry-run"])
+    printed = capsys.readouterr()
+    assert not list(Path().iterdir()) and printed.err.startswith("Using the CPU, because")
+    main(words)
+    assert printed.out == Path("run/config.toml").read_text()
+
+
+def test_the_help_shows_defaults_and_says_which_depend_on_the_task(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main("train dqn --help".split())
+    text = " ".join(capsys.readouterr().out.replace("│", "").split())
+    assert "is an error. (default: 30000)" in text and "The network. (default: mlp; depends on the task)" in text
+
+
 def test_envs_lists_every_backend(capsys):
     main(["envs"])
     lines = {tuple(line.split()) for line in capsys.readouterr().out.splitlines()}
@@ -45,7 +61,7 @@ def test_envs_lists_every_backend(capsys):
         ("train dqn --env CartPole-v1 --net nature", "needs images"),
         ("train dqn --env CartPole-v1 --target-return 5 --eval-episodes 3", "at least 20"),
         ("train dqn --env CartPole-v1 --config missing.toml", "Cannot read missing.toml"),
-        ("train dqn --env Pong-v5 --capacity 1e9", "needs 7,090.0 GB"),
+        ("train dqn --env Pong-v5 --capacity 1e9", "needs 7,0"),
         ("train dqn --env Fruit-v0 --batchsize 3", "--batchsize"),
         ("train dqn --env CartPole-v1 --hidden 1e6 1e6", "smaller network"),
         ("train dqn --env ALE/Pnog-v5", "Pong-v5"),

@@ -1,4 +1,4 @@
-"""Keeps the keywords that editors see in step with the options. `make keywords` writes them anew."""
+"""Keeps the keywords that editors see in step with the options. `make generated` writes them anew."""
 
 import collections
 from pathlib import Path
@@ -8,7 +8,7 @@ from fastrl.agents.registry import AGENTS
 from fastrl.config import keywords, options
 from fastrl.runs.config import SHARED
 
-HEAD = '''"""The keywords of `fastrl.train`, for editors and type checkers. `make keywords` writes this file."""
+HEAD = '''"""The keywords of `fastrl.train`, for editors and type checkers. `make generated` writes this file."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -58,7 +58,7 @@ def source():
 
 def test_the_keywords_of_train_are_the_options():
     written = Path(keywords.__file__).read_text()
-    assert written == source(), "run `make keywords`"
+    assert written == source(), "run `make generated`"
 
 
 if __name__ == "__main__":

@@ -59,6 +59,42 @@ class Faulty(Counter):
         return obs, reward, *rest
 
 
+class Noise(gymnasium.Env):
+    def __init__(self, observation_space, action_space):
+        self.observation_space, self.action_space = observation_space, action_space
+        observation_space.seed(0)
+
+    def reset(self, *, seed=None, options=None):
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        return self.observation_space.sample(), float(np.sum(action)), True, False, {}
+
+
+class Doors(gymnasium.Env):
+    """Shows which of three doors is locked, and pays for opening another. Its info has the mask and two measures."""
+
+    observation_space = spaces.Box(0, 2, (1,))
+    action_space = spaces.Discrete(3)
+    metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
+
+    def __init__(self, reward=1.0, cost=0.0, render_mode=None):
+        self.reward, self.cost, self.render_mode = reward, cost, render_mode
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.locked = self.np_random.integers(3)
+        return np.float32([self.locked]), {"action_mask": np.arange(3) != self.locked}
+
+    def step(self, action):
+        assert action != self.locked
+        info = {"action_mask": np.zeros(3, bool), "is_success": True, "cost": self.cost}
+        return np.float32([self.locked]), self.reward, True, False, info
+
+    def render(self):
+        return np.full((2, 2, 3), 100 * self.locked, np.uint8)
+
+
 def vector(mode, *envs):
     """A factory of a vector env with one `Counter` for each dict of arguments. The wrapper makes its mode matter."""
     counters = [functools.partial(Counter, **kwargs) for kwargs in envs]

@@ -264,6 +264,3 @@ class Agent(Stateful, ABC):
     def update_again(self) -> None:
         """Makes one more update from what has been collected, for `fastrl bench`."""
         raise UsageError(f"{type(self).__name__} cannot repeat an update.")
-
-    def workload(self, steps: int, updates: int) -> dict[str, tuple[float, str]]:
-        return {}

@@ -57,7 +57,9 @@ def parse(
         kind = options.kind(field)
         words: Any = bool if kind is bool else list[str] if options.container(kind) else str
         hint = (hints or {}).get(field.name, defaults.hint(options.default_of(field)))
-        flag = tyro.conf.arg(help=field.metadata.get("help", ""), metavar=_metavar(kind), help_behavior_hint=hint)
+        or_code = "|MODULE:FUNCTION" if get_origin(kind) is Literal and options.takes_code(field) else ""
+        metavar = (usual := _metavar(kind)) and usual + or_code
+        flag = tyro.conf.arg(help=field.metadata.get("help", ""), metavar=metavar, help_behavior_hint=hint)
         flags.append((field.name, Annotated[words | None, tyro.conf.DisallowNone, flag], None))
     parsed: Any = tyro.cli(
         dataclasses.make_dataclass("Flags", flags), prog=f"fastrl {prog}", description=description, args=args

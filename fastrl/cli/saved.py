@@ -36,6 +36,7 @@ class EnvFlags(PolicyFlags):
 class EvalFlags(EnvFlags):
     episodes: int = option(20, "Episodes to play.", low=1, high=10**7)
     seed: int = option(0, "Seeds the envs.", low=0)
+    info: tuple[str, ...] = option((), "Keys of each episode's last info to report; by default the run's.")
     json: bool = option(False, "Print JSON.")
 
 
@@ -45,7 +46,7 @@ def evaluate(args: Sequence[str]) -> None:
     from fastrl.runs.policy import find_env, score
 
     policy = flags.load(path)
-    with contextlib.closing(find_env(policy, flags.env, flags.env_kwargs)) as source:
+    with contextlib.closing(find_env(policy, flags.env, flags.env_kwargs, flags.info)) as source:
         played = score(policy, source, flags.episodes, flags.seed)
     returns, means = played.returns, played.info_means()
     if flags.json:

@@ -39,9 +39,10 @@ def train(args: Sequence[str]) -> None:
     if flags.pop("dry_run", False):
         file = flags.pop("config", None)
         with contextlib.closing(resolve(agent, flags, file)) as settings:
-            from fastrl.runs.build import check_buildable
+            from fastrl.runs.build import check_buildable, device_note
 
             check_buildable(settings)
+            _printer(settings.run.quiet)(device_note(settings))
             print(tomli_w.dumps(settings.table()), end="")
     else:
         _report_run(lambda: start.train(agent, **flags), flags.get("quiet", False))
@@ -96,7 +97,7 @@ def sweep(args: Sequence[str]) -> None:
 def _printer(quiet: bool) -> Callable[[str], None]:
     def say(line: str) -> None:
         with contextlib.suppress(BrokenPipeError):  # the runs must still get to save
-            print(line, file=sys.stderr)
+            print(line, file=sys.stderr, end="\n" if line else "")
 
     return (lambda _: None) if quiet else say
 

@@ -1,4 +1,4 @@
-"""The keywords of `fastrl.train`, for editors and type checkers. `make keywords` writes this file."""
+"""The keywords of `fastrl.train`, for editors and type checkers. `make generated` writes this file."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence

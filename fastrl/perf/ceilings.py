@@ -29,7 +29,7 @@ class Ceiling(NamedTuple):
 
 @contextlib.contextmanager
 def bare_env(context: Context, agent: Agent) -> Iterator[Work]:
-    """Random actions on all the threads, with no agent. For envpool, its own `step` and nothing else."""
+    """Gives a function that steps the envs with random actions and no agent. For envpool it calls only its `step`."""
     with contextlib.ExitStack() as stack:
         try:
             env = stack.enter_context(context.make_env(agent.env.num_envs, "bare", allow_fewer=True))
@@ -48,7 +48,7 @@ def bare_env(context: Context, agent: Agent) -> Iterator[Work]:
 
 
 def matrix_rate(device: torch.device, precision: str) -> float:
-    """FLOP/s of a large product: the better of torch and, in float32 on the CPU, numpy."""
+    """Returns the FLOP/s of a large product: the better of torch and, in float32 on the CPU, numpy."""
     side = 1024 if device.type == "cpu" else 8192
     matrices: list[Any] = [torch.ones(side, side, device=device, dtype=torch.bfloat16 if precision == "bf16" else None)]
     if device.type == "cpu" and precision != "bf16":
@@ -71,11 +71,11 @@ def workload(agent: Agent, steps: int, updates: int) -> dict[str, tuple[float, s
         package = kind.__module__.rpartition(".")[0]
         if package.startswith("fastrl.agents.") and importlib.util.find_spec(f"{package}.workload"):
             return importlib.import_module(f"{package}.workload").workload(agent, steps, updates)
-    return agent.workload(steps, updates)
+    return {}
 
 
 def ceilings(context: Context, agent: Agent, steps: int, updates: int) -> dict[str, Ceiling]:
-    """For a stretch of training with this many steps and updates."""
+    """Returns the ceiling of each phase that has one, for a stretch of training with this many steps and updates."""
     with machine.torch_threads(context.backend.threads):
         with bare_env(context, agent) as work:
             bare = statistics.median(measure.rates(work, 3, 2 * _SECONDS, context.backend.device))

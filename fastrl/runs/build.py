@@ -7,6 +7,7 @@ from fastrl.agents.api import Agent, Context
 from fastrl.backend import CPU, Backend, machine
 from fastrl.backend.distributed import Ranks
 from fastrl.backend.graphs import Graphs
+from fastrl.errors import UsageError
 from fastrl.phases import Phases
 from fastrl.runs import device as devices
 from fastrl.runs.actors import build_actor, check_own, seeded_if_own
@@ -54,3 +55,11 @@ def build(
 def check_buildable(settings: Settings) -> None:
     """Raises what a run would on building its network."""
     build_actor(settings.family, settings.config, settings.source.spec, CPU)
+
+
+def device_note(settings: Settings) -> str:
+    """Returns what a run on this machine would say of its device, even if that is a refusal."""
+    try:
+        return devices.choose(settings, thread_budget(settings, Ranks()), Ranks())[1]
+    except UsageError as error:
+        return f"On this machine the run would be refused: {error}"

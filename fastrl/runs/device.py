@@ -66,7 +66,7 @@ def preference(settings: Settings, threads: int) -> Choice:
     if option := needs_gpu(settings):
         return Choice(True, f"{option} needs one")
     source = settings.source
-    if getattr(source, "device", None) is not None and source.device.type == "cuda":
+    if source.device.type == "cuda":
         return Choice(True, "the env's tensors are there")
     flops = _flops(build_actor(settings.family, settings.config, source.spec, TORCH_CPU))
     if source.backend == "native" and source.on_host and flops < _SMALL_NETWORK:

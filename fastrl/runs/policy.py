@@ -15,8 +15,10 @@ from fastrl.backend import Backend
 from fastrl.backend.machine import pick_device, usable_cpus
 from fastrl.config import code, earlier, options
 from fastrl.config.values import holds_code
+from fastrl.envs.observations import to_numpy
 from fastrl.envs.options import EnvOptions
 from fastrl.envs.source import EnvSource
+from fastrl.envs.spec import Spec
 from fastrl.errors import UsageError
 from fastrl.runs import consent, policy_file
 from fastrl.runs.actors import build_actor
@@ -89,6 +91,7 @@ class Policy:
         """Returns what `method` of the actor gives for a batch, and whether the batch is a single observation."""
         spec = self.spec
         raw, single = spec.batch(observations)
+        _refuse_one_hot(spec, raw)
         encoded = spec.encode(raw)
         if not np.isfinite(spec.floats(encoded)).all():
             raise UsageError("The observations hold a NaN or an infinity.")
@@ -109,6 +112,15 @@ class Policy:
         if not rows:
             self.actor.reset()
         return (result.float() if result.dtype == torch.bfloat16 else result).cpu().numpy()[:rows].copy(), single
+
+
+def _refuse_one_hot(spec: Spec, raw: Any) -> None:
+    """A one-hot row of floats would pass for a batch of the observations 0 and 1."""
+    if spec.observations["type"] in ("box", "parts") or spec.observations.get("shape"):
+        return
+    row = to_numpy(raw)
+    if row.dtype.kind in "fb" and row.shape == spec.shape and (row == 0).sum() == len(row) - 1 and row.sum() == 1:
+        raise UsageError(f"This looks like a one-hot row. Give the Discrete observation as an integer: {row.argmax()}.")
 
 
 def load(
@@ -175,9 +187,14 @@ def _missing_function(name: str, where: object) -> Callable[..., Any]:
     return refuse
 
 
-def find_env(policy: Policy, env: Any = None, env_kwargs: dict[str, Any] | None = None) -> EnvSource:
-    """Returns the env on which the policy's run evaluated, with `env_kwargs` changed, or else `env` with those."""
-    settings = policy.settings
+def find_env(
+    policy: Policy, env: Any = None, env_kwargs: dict[str, Any] | None = None, info: tuple[str, ...] = ()
+) -> EnvSource:
+    """Returns the env on which the policy's run evaluated, with `env_kwargs` changed, or else `env` with those.
+
+    It reports the keys `info`, or else those of the run.
+    """
+    settings = policy.settings | ({"info": info} if info else {})
     saved_env, kwargs = evaluated_env(settings)
     if env is None and not holds_code(saved_env):
         consent.require_env(saved_env, "env", earlier.from_first_version(settings), "this run")

@@ -5,7 +5,9 @@ import pytest
 import torch
 
 from fastrl.cli import main
-from fastrl.perf import ceilings, profile
+from fastrl.perf import advice, ceilings, profile
+from fastrl.runs.config import resolve
+from tests.toys import Counter
 
 
 @pytest.fixture(autouse=True)
@@ -49,3 +51,19 @@ def test_phases_ceilings_and_trace(capsys, words, phases):
 def test_the_table_names_the_bottleneck(capsys):
     main("profile bootdqn --env Fruit-v0 --steps 64".split())
     assert "Bottleneck: " in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("options", "share", "step_seconds", "remedy"),
+    [
+        ({"env": Counter}, 0.9, 1e-3, "--subprocesses would pay"),
+        ({"env": Counter}, 0.9, 2e-5, "fastrl.CompiledEnv would gain up to 10x, and a vector env"),
+        ({"env": Counter, "subprocesses": True}, 0.9, 2e-5, "too quick to pay for pipes"),
+        ({"env": "CartPole-v1"}, 0.9, 1e-7, "compiled already"),
+        ({"env": Counter}, 0.3, 1e-3, None),
+    ],
+)
+def test_where_the_env_dominates_the_remedy_that_would_pay_is_named(monkeypatch, options, share, step_seconds, remedy):
+    monkeypatch.setattr(advice.machine, "usable_cpus", lambda: 4)
+    text = advice.on_env(resolve("ppo", options), share, step_seconds, num_envs=8)
+    assert remedy in text and text.startswith("The env dominates, with 90%") if remedy else text is None

@@ -1,6 +1,10 @@
-"""Adds a tiny run of each agent in the present format to saved/. Run it once for each new format; keep the old ones."""
+"""Adds tiny runs in the present format to saved/. Run it once for each new format, and keep the old ones.
+
+python -m tests.runs.save_fixtures [FOLDER]
+"""
 
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -9,20 +13,32 @@ import fastrl
 from fastrl.runs.archive import FORMAT
 
 _Q = {"capacity": 64, "batch_size": 16, "warmup_steps": 32, "num_envs": 4, "steps": 200}
+_ON_POLICY = {"num_envs": 4, "batch_steps": 64, "steps": 200}
 RUNS = {
     "dqn": {"env": "CartPole-v1", "replay": "rank"} | _Q,
+    "dqn-quantiles": {"env": "Acrobot-v1", "replay": "proportional", "quantiles": 4, "target_return": 0} | _Q,
     "bootdqn": {"env": "DeepSea-v0", "env_kwargs": {"size": 3}, "heads": 3} | _Q,
-    "trpo": {"env": "Pendulum-v1", "num_envs": 4, "batch_steps": 64, "steps": 200},
+    "trpo": {"env": "Pendulum-v1"} | _ON_POLICY,
+    "ppo": {"env": "CartPole-v1", "eval_env_kwargs": {"max_episode_steps": 50}} | _ON_POLICY,
+    "ppo-masks": {"env": "depot:Doors-v0", "action_mask": True, "info": "cost"} | _ON_POLICY,
     "es": {"env": "Pendulum-v1", "population": 4, "steps": 2000},
 }
 
-if __name__ == "__main__":
-    for agent, options in RUNS.items():
-        out = Path(__file__).with_name("saved") / f"format-{FORMAT}" / agent
-        fastrl.train(agent, hidden=(8,), out=out, quiet=True, **options)
+
+def save(home):
+    for name, options in RUNS.items():
+        out = fastrl.train(name.partition("-")[0], hidden=(8,), out=home / name, quiet=True, **options).path
         policy = fastrl.load(out)
         observations = np.random.default_rng(0).normal(size=(8, *policy.spec.shape)).round(2)
-        expected = {"observations": observations.tolist(), "actions": policy.act(observations).tolist()}
+        masks = [[row % 2, 1 - row % 2, 1] for row in range(8)] if policy.spec.masked else None
+        actions = policy.act(observations, masks).tolist()
+        expected = {"observations": observations.tolist(), "action_mask": masks, "actions": actions}
         (out / "expected.json").write_text(json.dumps(expected) + "\n")
-        for name in (".lock", "curve.png", "best.safetensors"):
-            (out / name).unlink()
+        for file in (".lock", "curve.png"):
+            (out / file).unlink(missing_ok=True)
+
+
+if __name__ == "__main__":
+    saved = Path(__file__).with_name("saved")
+    sys.path.append(str(saved))
+    save(Path(sys.argv[1]) if sys.argv[1:] else saved / f"format-{FORMAT}")

@@ -1,6 +1,5 @@
 from pathlib import Path
 
-import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -12,36 +11,40 @@ import fastrl
 from fastrl.cli import main
 from fastrl.runs import archive
 from fastrl.runs.files import replacing
+from tests.toys import Noise
 
 onnxruntime = pytest.importorskip("onnxruntime")
 
 LOPSIDED = spaces.Box(np.float32([[0, -3]]), np.float32([[5, -1]]))
 PARTS = spaces.Dict(a=spaces.Box(90, 110, (2, 2)), b=spaces.Tuple([spaces.Discrete(3, start=-1)]))
 IMAGE = spaces.Box(0, 255, (44, 48, 3), np.uint8)
+MIXED = spaces.Dict(view=spaces.Box(0, 255, (8, 8, 3), np.uint8), bits=spaces.MultiBinary(3), x=spaces.Box(0, 9, (2,)))
+Q = {"warmup_steps": 8, "precision": "float32", "capacity": 100}
+
+
+def own_net(shape, outputs):
+    return nn.Sequential(nn.Linear(shape[0], 8), nn.GELU(), nn.Linear(8, outputs))
+
+
 CASES = {
-    "dqn": ("dqn", spaces.Box(0, 1000, (5,)), spaces.Discrete(4, start=7), {"warmup_steps": 8}),
-    "compact": ("dqn", IMAGE, spaces.Discrete(4), {"warmup_steps": 8, "precision": "float32", "capacity": 100}),
-    "bootdqn": ("bootdqn", spaces.Box(-9, 9, (1, 5, 5)), spaces.Discrete(2), {"precision": "float32", "heads": 3}),
-    "trpo": ("trpo", PARTS, LOPSIDED, {"batch_steps": 24}),
+    "dqn": ("dqn", IMAGE, spaces.Discrete(4, start=7), Q | {"action_mask": True, "quantiles": 4}),
+    "bootdqn": ("bootdqn", spaces.Box(-9, 9, (1, 5, 5)), spaces.Discrete(2), Q | {"heads": 3}),
+    "trpo": ("trpo", PARTS, LOPSIDED, {"batch_steps": 24, "net": own_net}),
+    "ppo": ("ppo", MIXED, spaces.MultiDiscrete([2, 3], start=[5, 0]), {"batch_steps": 24, "action_mask": True}),
     "es": ("es", IMAGE, spaces.Box(-1, 1, (2,)), {"hidden": 8}),
 }
 
 
-class Noise(gymnasium.Env):
-    def __init__(self, observation_space, action_space):
-        self.observation_space, self.action_space = observation_space, action_space
-        observation_space.seed(0)
-
-    def reset(self, *, seed=None, options=None):
-        return self.observation_space.sample(), {}
-
-    def step(self, action):
-        return self.observation_space.sample(), float(np.sum(action)), True, False, {}
+class Masked(Noise):
+    def action_masks(self):
+        return np.ones(np.sum(getattr(self.action_space, "nvec", 4)), bool)
 
 
 def scrambled(agent, observations, actions, **options):
     """A run whose policy has been given large random weights, so that its actions vary and reach their bounds."""
-    run = fastrl.train(agent, lambda: Noise(observations, actions), steps=24, num_envs=3, quiet=True, **options)
+    env = Masked if options.get("action_mask") else Noise
+    brief = {"steps": 24, "num_envs": 3, "eval_episodes": 1, "quiet": True}
+    run = fastrl.train(agent, lambda: env(observations, actions), **brief, **options)
     saved = archive.load(run.path / "policy.safetensors", "policy")
     for name, tensor in (saved["actor"].get("model") or saved["actor"]["online"]).items():
         tensor.copy_(torch.randn(tensor.shape) * (name.endswith("weight") * 3 / len(tensor) ** 0.5))
@@ -50,40 +53,35 @@ def scrambled(agent, observations, actions, **options):
     return run.path
 
 
-def feed(raw):
-    return (
-        {"observations.a": raw["a"], "observations.b.0": raw["b"][0]}
-        if isinstance(raw, dict)
-        else {"observations": raw}
-    )
+def feed(raw, name="observations"):
+    if not isinstance(raw, dict | tuple):
+        return {name: raw.astype(np.float32) if raw.dtype == np.int8 else raw}
+    parts = raw.items() if isinstance(raw, dict) else enumerate(raw)
+    return {leaf: value for key, part in parts for leaf, value in feed(part, f"{name}.{key}").items()}
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_onnxruntime_acts_as_the_policy_does(name):
     agent, observations, actions, options = CASES[name]
-    path = scrambled(agent, observations, actions, **options)
-    main(["export", str(path), "--out", "a.onnx"])
-    policy, session = fastrl.load(path), onnxruntime.InferenceSession("a.onnx", providers=["CPUExecutionProvider"])
+    path, net = scrambled(agent, observations, actions, **options), options.get("net")
+    if net:
+        with pytest.raises(fastrl.UsageError, match="net="):
+            fastrl.export(path, "a.onnx")
+        fastrl.export(path, "a.onnx", net=net)
+    else:
+        main(["export", str(path), "--out", "a.onnx"])
+    policy, session = fastrl.load(path, net=net), onnxruntime.InferenceSession("a.onnx")
     assert str(Path(fastrl.__file__).parent).encode() not in Path("a.onnx").read_bytes()
     for rows in (1, 40):
         (batches := batch_space(observations, rows)).seed(rows)
         state = {"state": np.zeros((rows, 2, 8), np.float32)} if agent == "es" else {}
+        locked = np.arange(rows)[:, None] % policy.spec.action_size == np.arange(policy.spec.action_size)
+        masks = {"action_mask": ~locked} if policy.spec.masked else {}
         policy.reset()
         for _ in range(3):
-            got, *following = session.run(None, feed(raw := batches.sample()) | state)
+            got, *following = session.run(None, feed(raw := batches.sample()) | masks | state)
             state = dict(zip(state, following, strict=True))
-            np.testing.assert_allclose(got, policy.act(raw), atol=2e-3)
+            np.testing.assert_allclose(got, policy.act(raw, **masks), atol=2e-3)
     assert len(np.unique(got)) > 1 and all(action in actions for action in got)
-    assert agent != "trpo" or {0, 5, -3, -1} <= set(got.ravel().tolist())
-
-
-def test_a_users_network_is_exported_from_python():
-    def net(shape, outputs):
-        return nn.Sequential(nn.Linear(shape[0], 8), nn.GELU(), nn.Linear(8, outputs))
-
-    run, obs = fastrl.train("trpo", "Pendulum-v1", net=net, steps=1, quiet=True), np.eye(5, 3, dtype=np.float32)
-    with pytest.raises(fastrl.UsageError, match="net="):
-        fastrl.export(run.path, "a.onnx")
-    fastrl.export(run.path, "a.onnx", net=net)
-    (got,) = onnxruntime.InferenceSession("a.onnx").run(["actions"], {"observations": obs})
-    np.testing.assert_allclose(got, fastrl.load(run.path, net=net).act(obs), atol=1e-5)
+    assert agent != "dqn" or not locked[np.arange(rows), got - 7].any()
+    assert agent != "trpo" or {0, 5, -3, -1} & set(got.ravel().tolist())

@@ -1,4 +1,4 @@
-"""A user's envs, which some of the saved runs name as `depot:Grid-v0` and `depot:Mixed-v0`."""
+"""A user's envs, which some of the saved runs name, as in `depot:Grid-v0`."""
 
 import gymnasium
 from gymnasium import spaces
@@ -19,6 +19,14 @@ class Random(gymnasium.Env):
         return self.observation_space.sample(), self.np_random.normal(), False, False, {}
 
 
+class Doors(Random):
+    def step(self, action):
+        return *super().step(action)[:4], {"cost": 1.0}
+
+    def action_masks(self):
+        return [True, False, True]
+
+
 def grid():
     return Random(spaces.Box(0, 1, (4, 4, 5)))
 
@@ -30,3 +38,4 @@ def mixed():
 
 gymnasium.register("Grid-v0", grid, max_episode_steps=5, disable_env_checker=True)
 gymnasium.register("Mixed-v0", mixed, max_episode_steps=5, disable_env_checker=True)
+gymnasium.register("Doors-v0", lambda: Doors(spaces.Box(-9, 9, (2,))), max_episode_steps=5, disable_env_checker=True)

@@ -1,0 +1,26 @@
+import numpy as np
+
+from benchmarks import suite
+
+
+def test_the_rules_of_a_pass():
+    assert suite.holds(np.array([8.0, 10]), 10.9) and not suite.holds(np.array([8.0, 10]), 11.1)
+    assert suite.keeps_its_gain(-200, -290, random=-1200) and not suite.keeps_its_gain(-200, -310, random=-1200)
+    good, bad = {"missed": None}, {"missed": "time"}
+    runs = ([good] * 4 + [bad], [good] * 3 + [bad] * 2, [good] * 3)
+    assert [suite.verdict(some, 5) for some in runs] == ["pass", "FAIL", "not run"]
+
+
+def test_it_goes_on_where_it_was_stopped(capsys, monkeypatch):
+    def attempt(row, seed, threads):
+        if len(seeds) == 2:
+            seeds.append("stopped")
+            raise KeyboardInterrupt
+        seeds.append(seed)
+        return {"train_seconds": 0.1 * seed, "missed": None}
+
+    seeds = []
+    monkeypatch.setattr(suite, "attempt", attempt)
+    for _ in range(2):
+        suite.main("--agents dqn --tasks cartpole --out results".split())
+    assert seeds == [0, 1, "stopped", 2, 3, 4] and "| 0.2 | 5 of 5 |  | pass |" in capsys.readouterr().out
