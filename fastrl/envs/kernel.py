@@ -39,6 +39,25 @@ class EnvKernel(NamedTuple):
     state: np.ndarray  # [N, bytes] uint8: all that an env remembers
 
 
+def _empty(dtype: type, dimensions: int) -> np.ndarray:
+    return np.empty((0,) * dimensions, dtype)
+
+
+# It has the type of an env with float32 observations, so a kernel that will step no env need not be compiled again.
+NO_ENV = EnvKernel(
+    code=0,
+    table=0,
+    **dict.fromkeys(("running", "ring", "info_ring", "info", "actions"), _empty(np.float64, 2)),
+    **dict.fromkeys(("obs", "final_obs"), _empty(np.float32, 2)),
+    **dict.fromkeys(("action_mask", "final_action_mask"), _empty(np.bool_, 2)),
+    **dict.fromkeys(("terminated", "done"), _empty(np.bool_, 1)),
+    **dict.fromkeys(("info_count", "streams"), _empty(np.int64, 1)),
+    totals=_empty(np.float64, 1),
+    reward=_empty(np.float32, 1),
+    state=_empty(np.uint8, 2),
+)
+
+
 def _call(kernel: Any, operation: int) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         fields, first, last = arguments

@@ -6,12 +6,14 @@ is the twin that the kernel is tested against.
 
 import contextlib
 import functools
+import gc
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 import numba
+from numba.core import event
 from numba.core.caching import FunctionCache
 
 from fastrl.kernels.fingerprint import fingerprint
@@ -24,6 +26,24 @@ _FAST_MATH = {"reassoc", "contract", "nsz", "arcp"}
 class _Cache(FunctionCache):
     def _index_key(self, sig: Any, codegen: Any) -> tuple:
         return sig, codegen.magic_tuple(), fingerprint(self._py_func)
+
+
+class _PauseCollector(event.Listener):
+    """Compiling makes millions of objects, and collecting among those and torch's would add a tenth to its time."""
+
+    def __init__(self) -> None:
+        self._was_enabled: list[bool] = []
+
+    def on_start(self, _: Any) -> None:
+        self._was_enabled.append(gc.isenabled())
+        gc.disable()
+
+    def on_end(self, _: Any) -> None:
+        if self._was_enabled.pop():
+            gc.enable()
+
+
+event.register("numba:compile", _PauseCollector())
 
 
 def _compile(function: Function, **options: Any) -> Function:
@@ -62,14 +82,6 @@ def helper(function: Function) -> Function:
 def inline(function: Function) -> Function:
     """Marks a small helper that is copied into its callers, and so takes on their arithmetic."""
     return numba.njit(function, inline="always", error_model="numpy")
-
-
-def entry_point(kernel: Any, *arguments: Any) -> Function:
-    """Returns a kernel compiled for arguments like these, to be called without checking their types again.
-
-    numba takes about a microsecond to tell the type of each array in a named tuple.
-    """
-    return kernel.compile(tuple(map(numba.typeof, arguments)))
 
 
 @functools.cache

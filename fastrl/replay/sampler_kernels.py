@@ -52,14 +52,8 @@ def _next_double(_: Any, function: Any, state: Any) -> Any:
 
 
 @helper
-def needs_sort(sampler: SamplerArrays) -> bool:
-    """Whether the next draw must wait for `sort`, which numpy does many times faster than a kernel."""
-    return sampler.auto_sort and sampler.counters[UNSORTED] >= sampler.counters[SIZE]
-
-
-@helper
 def draw(sampler: SamplerArrays, beta: float, offsets: ndarray, slots: ndarray, weights: ndarray) -> None:
-    """The kernel of `Sampler.sample`. `offsets` is scratch."""
+    """The kernel of `Sampler.sample`. `offsets` is scratch. Sorting is left to the caller."""
     size = int(sampler.counters[SIZE])
     for i in range(len(slots)):
         offsets[i] = _next_double(sampler.generator[0], sampler.generator[1])

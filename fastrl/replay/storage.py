@@ -18,6 +18,7 @@ from torch import Tensor
 from fastrl.backend import Backend
 from fastrl.envs.base import Step
 from fastrl.envs.spec import Spec
+from fastrl.kernels.packed import pack
 from fastrl.replay import storage_kernels
 from fastrl.replay.storage_kernels import StepArrays, StorageArrays
 
@@ -38,7 +39,7 @@ class Batch(NamedTuple):
 def batch_arrays(batch: Batch) -> Any:
     """Returns the same memory as kernels take it: a `Batch` of arrays, with flat observations and actions."""
     flat = batch._replace(obs=batch.obs.flatten(1), next_obs=batch.next_obs.flatten(1), action=batch.action.flatten())
-    return Batch._make(tensor.numpy() for tensor in flat)
+    return pack(Batch._make(tensor.numpy() for tensor in flat))
 
 
 def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -102,7 +103,7 @@ class Storage:
             tables = self._tables() | {"action": self.action.view(-1)}
             tensors = (*tables.values(), self.cursor, self.current, *self._change)
             numbers = (layout.rows, layout.stack, layout.n_step, float(reward_limit), self._horizon)
-            self.arrays = StorageArrays._make([*numbers, *(tensor.numpy() for tensor in tensors)])
+            self.arrays = pack(StorageArrays._make([*numbers, *(tensor.numpy() for tensor in tensors)]))
 
     @staticmethod
     def bytes_per_slot(spec: Spec) -> int:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fastrl.agents.api import Agent, Context, Stateful
-from fastrl.agents.dqn import drivers, schedule
+from fastrl.agents.dqn import driver, schedule
 from fastrl.agents.dqn.columns import Columns
 from fastrl.agents.dqn.exploration import Explorer
 from fastrl.agents.dqn.learner import Learner
@@ -30,7 +30,7 @@ _LARGEST_VALUE = 1e15  # the gradient of an error much beyond this overflows flo
 
 
 class QAgent(Agent):
-    """The methods here are the algorithm in torch. Where `drivers.can_serve`, kernels stand in for whole phases."""
+    """The methods here are the algorithm in torch. Where `driver.can_serve`, one kernel stands in for them."""
 
     Options = QOptions
     Actor = QFunction
@@ -61,9 +61,9 @@ class QAgent(Agent):
         self.env = context.make_env(threads=env_threads, life_loss=options.life_loss)
 
         self._driver = None
-        if drivers.can_serve(self.learner):
-            parts = (self.learner, self.replay, self.explorer, self.plan)
-            self._driver = drivers.KernelDriver(*parts, self.phases, self._do_task)
+        if driver.can_serve(self.learner):
+            parts = (self.learner, self.replay, self.explorer, self.plan, self.env.kernel)
+            self._driver = driver.KernelDriver(*parts, self.phases, self._do_task)
         self._choose_actions = backend.graphs(self._choose_actions_eagerly)
         self._train = backend.graphs(lambda: self.learner.update(self.replay.gather()), trains=True)
         self._write = backend.graphs(self._write_eagerly) if self.replay.resident else self._write_eagerly
@@ -98,7 +98,7 @@ class QAgent(Agent):
         self.env.send(action)
         step = None if self.overlap else self.env.recv()
         self.phases.enter("learn")
-        self._learn(self.plan, steps)
+        self._learn(steps)
         self.phases.enter("env")
         step = step or self.env.recv()
         self.phases.enter("store")
@@ -107,18 +107,18 @@ class QAgent(Agent):
 
     def _act(self) -> Tensor:
         if self._driver:
-            return self._driver.act(self._obs, self.epsilon)
+            return self._driver.act(self._obs, self.env.steps)
         self.explorer.epsilon.fill_(self.epsilon)
         return self._choose_actions(self._obs)
 
     def _choose_actions_eagerly(self, obs: Tensor) -> Tensor:
         return self.explorer.choose(self.actor.expected(self.actor.online(self.actor.encode(obs))))
 
-    def _learn(self, plan: schedule.Schedule, steps: int) -> None:
+    def _learn(self, steps: int, plan: schedule.Schedule | None = None) -> None:
         if self._driver:
-            return self._driver.learn(plan, steps)
+            return self._driver.learn(steps, plan)
         self.replay.synchronize()
-        while (due := schedule.next_task(plan, steps))[0] != schedule.NOTHING:
+        while (due := schedule.next_task(plan or self.plan, steps))[0] != schedule.NOTHING:
             self._do_task(*due)
 
     def _do_task(self, task: int, steps: int) -> None:
@@ -209,7 +209,7 @@ class QAgent(Agent):
         return Diverged(f"TD errors stopped being finite by step {self.env.steps:,}. Lower --lr, or scale the rewards.")
 
     def update_again(self) -> None:
-        self._learn(self.plan.with_one_update_due(self.env.steps), self.env.steps)
+        self._learn(self.env.steps, self.plan.with_one_update_due(self.env.steps))
 
     def start_from(self, actor_state: dict[str, Any]) -> None:
         self.actor.load_state_dict(actor_state)

@@ -6,6 +6,7 @@ import torch
 
 from fastrl.agents.dqn.options import QOptions
 from fastrl.envs.spec import Spec
+from fastrl.kernels.packed import pack
 from fastrl.replay import ReplayBuffer
 from fastrl.replay.buffer import Column
 
@@ -33,4 +34,4 @@ class Columns(NamedTuple):
         return cls(torch.empty(0, 0, 0), no_mask, no_mask)._replace(**replay.columns)
 
     def arrays(self) -> "Columns":
-        return Columns._make(column.numpy() for column in self)
+        return pack(Columns._make(column.numpy() for column in self))

@@ -12,6 +12,7 @@ from fastrl.agents.dqn.columns import Columns
 from fastrl.agents.dqn.options import QOptions
 from fastrl.agents.dqn.policies import FINE, epsilon_greedy, follow_heads
 from fastrl.kernels import exact_kernel
+from fastrl.kernels.packed import pack
 from fastrl.replay import ReplayBuffer
 from fastrl.seeding import fill_integers, fill_uniform
 
@@ -43,7 +44,8 @@ class Explorer(Stateful):
         if self._kernels:
             settings = (options.heads, self._actions, self._uses_epsilon, options.mask_probability)
             live = (self.stream.array, self.heads.numpy(), self._slots.numpy())
-            self.arrays = ExplorerArrays(*settings, *live, np.empty(envs * options.heads, "f"), np.empty(envs, int))
+            scratch = (np.empty(envs * options.heads, np.float32), np.empty(envs, np.int64))
+            self.arrays = pack(ExplorerArrays(*settings, *live, *scratch))
             self._column_arrays = self._columns.arrays()
 
     def choose(self, out: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from fastrl.agents.dqn import loss_kernel, losses
 from fastrl.agents.dqn.columns import Columns
 from fastrl.agents.dqn.network import QFunction
 from fastrl.errors import UsageError
+from fastrl.kernels.packed import pack
 from fastrl.nets.optim import Optimizer
 from fastrl.replay.storage import Batch, batch_arrays
 
@@ -36,6 +37,7 @@ class Learner(Stateful):
             self._loss_function = losses.quantile_huber if options.quantiles else losses.BUILT_IN[options.loss]
         self.rule: loss_kernel.LossRule | None = None  # set where the kernel stands in for the loss
         if backend.kernels and not callable(options.loss) and self._loss_function in loss_kernel.THRESHOLDS:
+            self._column_arrays = columns.arrays()
             threshold = loss_kernel.THRESHOLDS[self._loss_function]
             self.rule = loss_kernel.LossRule(
                 options.heads, int(options.dueling), threshold, function.reward_scale.numpy()
@@ -70,8 +72,8 @@ class Learner(Stateful):
         next_select = self.function.online(next_x) if self.options.double else next_target
         if self.rule:
             grad, errors = torch.empty_like(out), torch.empty_like(batch.reward)
-            outputs = loss_kernel.Outputs(out.numpy(), next_select.numpy(), next_target.numpy())
-            inputs = (self.rule, outputs, self.columns.arrays(), batch_arrays(batch), len(out))
+            outputs = pack(loss_kernel.Outputs(out.numpy(), next_select.numpy(), next_target.numpy()))
+            inputs = (self.rule, outputs, self._column_arrays, batch_arrays(batch), len(out))
             return loss_kernel.td_gradient(*inputs, grad.numpy(), errors.numpy()), grad, errors
 
         columns, masked = self.columns, bool(len(self.columns.action_mask))

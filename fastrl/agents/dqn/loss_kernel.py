@@ -34,8 +34,9 @@ def td_gradient(
     rule: LossRule, outputs: Outputs, columns: Columns, batch: Any, count: int, grad: ndarray, errors: ndarray
 ) -> float:
     """Returns the mean loss of the first `count` rows. Fills in its gradient, and each row's mean absolute error."""
-    (heads, dueling, threshold, reward_scale), (online, next_select, next_target) = rule, outputs
-    prior, head_mask, action_mask = columns
+    heads, dueling, threshold, reward_scale = rule
+    online, next_select, next_target = outputs.online, outputs.next_select, outputs.next_target
+    prior, head_mask, action_mask = columns.prior, columns.head_mask, columns.action_mask
     width = online.shape[1] // heads
     actions, loss = width - dueling, 0.0
     per_action, per_head, per_loss = 1 / actions, 1 / heads, 1 / (count * heads)
