@@ -2,11 +2,13 @@
 
 import contextlib
 import copy
+import dis
 import inspect
 import numbers
 import traceback
+import types
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from gymnasium import spaces
@@ -177,8 +179,8 @@ def _own_copy(name: str, value: Any, default: Any) -> Any:
     if isinstance(default, numbers.Real) and value is not None and not np.ndim(value):
         if not isinstance(value, numbers.Real | np.ndarray):
             raise UsageError(f"{name} must be a number, not {value!r}.")
-        whole = isinstance(default, numbers.Integral) and float(value).is_integer() and abs(value) < 2**63
-        return int(value) if whole else float(value)
+        whole = isinstance(default, numbers.Integral) and float(value).is_integer() and abs(float(value)) < 2**63
+        return int(cast(int, value)) if whole else float(value)
     if isinstance(value, np.ndarray) or (isinstance(default, np.ndarray) and value is not None):
         array = np.array(value, order="C")
         if isinstance(default, np.ndarray) and default.dtype.kind in "biuf":
@@ -214,3 +216,18 @@ def _check(env: CompiledEnv) -> None:
             inspect.signature(method).bind(env, *arguments)
         except TypeError:
             raise mistake(method if inspect.isfunction(method) else cls, f"the method must be {wanted}.") from None
+        if name in ("observe", "action_mask") and inspect.isfunction(method) and (line := _rebinding(method.__code__)):
+            argument = method.__code__.co_varnames[1]
+            raise UsageError(
+                f"{method.__code__.co_filename}:{line}: `{argument} = ...` leaves the caller's array as it was. "
+                f"Fill it in place, as in {argument}[:] = ..."
+            )
+
+
+def _rebinding(code: types.CodeType) -> int | None:
+    """Returns the line at which a method gives its argument's name to another value that it never uses, if it does."""
+    steps = list(dis.get_instructions(code))
+    named = [i for i, x in enumerate(steps) if "FAST" in x.opname and code.co_varnames[1] in np.ravel(x.argval)]
+    if named and steps[named[-1]].opname == "STORE_FAST" and not steps[named[-1] - 1].argrepr.endswith("="):
+        return getattr(steps[named[-1]].positions, "lineno", code.co_firstlineno)
+    return None

@@ -146,7 +146,7 @@ def copy_of(layout: Layout, raw: Any) -> Any:
 
 def encode_box(leaf: Layout, raw: Any) -> np.ndarray:
     """Returns a raw batch of a box as float32, or as uint8 if it holds pixels, with any channels first."""
-    batch = _checked_box(leaf, raw).astype(np.uint8 if leaf["pixels"] else np.float32, copy=False)
+    batch: Any = _checked_box(leaf, raw).astype(np.uint8 if leaf["pixels"] else np.float32, copy=False)
     if leaf["divisor"] != 1:
         batch = batch / np.float32(leaf["divisor"])
     if leaf["channels_last"]:

@@ -138,7 +138,7 @@ def _has_choices(space: spaces.Space) -> bool:
 class SingleEnv(GymnasiumView):
     """A built-in env by its id. It goes on into the next episode if it is stepped without a reset."""
 
-    metadata = {"render_modes": ["rgb_array"], "render_fps": 25}  # noqa: RUF012
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 25}
 
     def __init__(self, name: str, render_mode: str | None = None, **kwargs: Any) -> None:
         super().__init__(instantiate(TASKS[name], kwargs), name, render_mode)
@@ -156,7 +156,7 @@ class SingleEnv(GymnasiumView):
 class VectorEnv(gymnasium.vector.VectorEnv):
     """Resets on the step after an end, which is Gymnasium's default and what its wrappers expect."""
 
-    metadata = {"render_modes": [], "autoreset_mode": AutoresetMode.NEXT_STEP}  # noqa: RUF012
+    metadata = {"render_modes": [], "autoreset_mode": AutoresetMode.NEXT_STEP}
 
     def __init__(self, name: str, num_envs: int = 1, render_mode: None = None, **kwargs: Any) -> None:
         env = instantiate(TASKS[name], kwargs)

@@ -186,7 +186,7 @@ class Spec:
             raise UsageError(f"Row {stuck.argmax()} of the action mask allows no action.")
         return mask
 
-    def no_legal_action(self, mask: np.ndarray) -> np.ndarray:
+    def no_legal_action(self, mask: np.ndarray) -> Any:
         """Takes masks [N, action_size]. Returns [N], True where some part of the action has no legal choice."""
         if self.discrete:
             return ~mask.any(axis=1)

@@ -9,6 +9,8 @@ from fastrl.backend import CPU, TORCH_CPU
 from fastrl.envs.source import find
 from fastrl.envs.tasks import TASKS
 
+RELEASED = {"Fruit-v0": 1163.13, "DeepSea-v0": 385.1407, "CartPole-v1": 769.5201, "Pendulum-v1": -3986.1224}
+
 
 def make(name, num_envs, seed=0, backend=CPU, **kwargs):
     return find(name, "native", kwargs).make(num_envs, seed, backend)
@@ -26,7 +28,17 @@ def test_passes_gymnasiums_checker(name):
     check_env(gymnasium.make(f"fastrl/{name}").unwrapped)
 
 
-@pytest.mark.parametrize("name", list(TASKS)[:4])
+@pytest.mark.parametrize(("name", "total"), RELEASED.items())
+def test_the_first_four_keep_the_trajectories_of_version_0_1(either_path, name, total):
+    env, found = make(name, 3, seed=5, backend=either_path), 0.0
+    env.reset()
+    for t in range(250):
+        step = env.step(torch.tensor([t % 2, t // 3 % 2, 1]) if env.spec.discrete else torch.full((3, 1), t % 3 - 1.0))
+        found += float(step.reward.double().sum() + step.obs.flatten().double().cumsum(0).mean())
+    assert found == pytest.approx(total, abs=1e-3)
+
+
+@pytest.mark.parametrize("name", RELEASED)
 def test_kernel_matches_tensor_path(name):
     fast = make(name, 7, max_episode_steps=25)
     plain = make(name, 7, backend=TORCH_CPU, max_episode_steps=25)
@@ -93,6 +105,30 @@ def test_matches_gymnasium_step_for_step(either_path, name):
             assert (bool(step.terminated), bool(step.done)) == (terminated, done)
             np.testing.assert_allclose((step.final_obs if done else step.obs)[0], obs, atol=1e-6)
             assert float(step.reward) == pytest.approx(reward, abs=1e-5)
+
+
+@pytest.mark.parametrize("name", ["Acrobot-v1", "MountainCar-v0", "MountainCarContinuous-v0"])
+def test_the_plain_compiled_envs_match_gymnasium_step_for_step(name):
+    """Pushing along the motion reaches the goal, and random actions time out."""
+    ours, theirs, ends = make(name, 1), gymnasium.make(name), []
+    assert (ours.env.observation_space, ours.env.action_space) == (theirs.observation_space, theirs.action_space)
+    obs = ours.reset()[0].numpy()
+    for pushing in (True, False):
+        theirs.reset()
+        done = False
+        while not done:
+            theirs.unwrapped.state = ours.state[0].numpy().copy()
+            action = random_actions(ours).clamp(min=-1, max=2 if ours.spec.discrete else 1)
+            if pushing:
+                action[0] = (1 if obs[-1] >= 0 else -1) + ours.spec.discrete
+            step = ours.step(action)
+            obs, reward, terminated, truncated, _ = theirs.step(action.numpy()[0])
+            done = terminated or truncated
+            assert (bool(step.terminated), bool(step.done)) == (terminated, done)
+            np.testing.assert_allclose((step.final_obs if done else step.obs)[0], obs, atol=1e-5)
+            assert float(step.reward) == pytest.approx(reward, abs=1e-5)
+        ends.append(terminated)
+    assert ends == [True, False]
 
 
 def test_vector_env_resets_on_the_step_after_an_end():

@@ -58,9 +58,9 @@ def _single_space(name: str, env: Any, kind: str) -> spaces.Space:
 
 def _unbatched(space: Any) -> spaces.Space | None:
     if isinstance(space, spaces.Box) and space.shape:
-        return spaces.Box(space.low[0], space.high[0], space.shape[1:], space.dtype.type)  # type: ignore[union-attr]
+        return spaces.Box(space.low[0], space.high[0], space.shape[1:], space.dtype.type)
     if isinstance(space, spaces.MultiDiscrete):
-        return space[0]  # type: ignore[index]
+        return space[0]
     if isinstance(space, spaces.Dict):
         parts = [(key, part) for key, batch in space.items() if (part := _unbatched(batch)) is not None]
         return spaces.Dict(parts) if len(parts) == len(space) else None

@@ -67,6 +67,7 @@ class GymnasiumSource(EnvSource):
     def _describe(self, env: Any, options: EnvOptions, stack: int) -> None:
         name, notices = self._name, Notices(self._name)
         self._batched, self._conventions = conventions.is_batched(env), None
+        spaces: tuple[Any, Any]
         if self._batched:
             spaces = conventions.single_spaces(name, env)
             if not isinstance(size := conventions.attribute(env, "num_envs"), int) or size < 1:

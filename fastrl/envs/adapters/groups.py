@@ -6,7 +6,7 @@ import random
 import signal
 from collections.abc import Callable, Iterable, Sequence
 from multiprocessing.connection import Connection
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 import torch
@@ -66,7 +66,7 @@ class ProcessGroup:
         try:
             for seed in seeds:
                 ours, theirs = multiprocessing.Pipe()
-                arguments = (CloudpickleWrapper(build), seed, theirs, ours)
+                arguments = (CloudpickleWrapper(cast(Any, build)), seed, theirs, ours)
                 (process := multiprocessing.Process(target=_serve, args=arguments, daemon=True)).start()
                 theirs.close()
                 self._workers.append((process, ours))

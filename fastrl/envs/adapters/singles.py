@@ -62,7 +62,7 @@ class GymnasiumEnv(HostEnv):
             view = final = self._stack(views)
             if len(rows := done.nonzero()[0]):
                 view = replaced(final, rows, self._stack([outcomes[row].first for row in rows], rows))
-        if self.spec.masked and (unknown := [row for row in rows if views[row].mask is None]):
+        if self.spec.masked and (unknown := [row for row in rows.tolist() if views[row].mask is None]):
             self._notices.stand_in("final action mask")
             final = replaced(final, unknown, View(*(part[unknown] for part in self._view)))
         self._read_info(outcomes, done)

@@ -15,7 +15,7 @@ from fastrl.envs.adapters.vector import VectorAdapter
 from fastrl.envs.base import EnvSource, Request, Step
 from fastrl.errors import Diverged, RunError, UsageError
 
-_DTYPES = {bool: torch.bool, np.float32: torch.float32}
+_DTYPES: dict[Any, torch.dtype] = {bool: torch.bool, np.float32: torch.float32}
 
 
 class TensorAdapter(VectorAdapter):

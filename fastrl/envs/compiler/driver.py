@@ -142,7 +142,7 @@ def encode_box(self: Any) -> None:
     obs, raw, order, finite = self.obs, self.flat_canvas, self.order, True
     for i in range(len(obs)):
         value = np.float32(raw[order[i]]) / np.float32(self.divisor)
-        finite &= abs(value) < math.inf
+        finite &= math.isfinite(value)
         obs[i] = value
     if not finite:
         raise BadObservation

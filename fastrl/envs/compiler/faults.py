@@ -3,6 +3,7 @@
 Compiled code knows no line numbers. So after a fault, the row is put back as it was and its step runs again in Python.
 """
 
+import itertools
 import linecache
 import re
 import sys
@@ -18,9 +19,14 @@ from fastrl.envs.compiler import driver
 from fastrl.envs.compiler.rows import Rows
 from fastrl.errors import Diverged, RunError, UsageError
 
-_OURS = str(Path(__file__).parent)
+_OURS, _BATCH = str(Path(__file__).parent), str(Path(__file__).parents[1] / "native.py")
 _FILL = "it must fill its argument in place, as in obs[0] = x, and return nothing."
 _TRANSLATIONS = {
+    r"Cannot bind 'args=\(rng": "`rng` draws one number at a time, and takes no `size`. Fill an array in a loop.",
+    r"compiler re-entrant": "a method cannot call itself. Write a loop, or a function outside the class.",
+    r"scipy .* is required": "numba needs SciPy for this linear algebra: pip install scipy",
+    r"imprecise type: DictType": "an empty dict has no type. Note that step returns only (reward, terminated).",
+    r"yield in a closure": "numba has no generator expressions. Write a loop, or a list in square brackets.",
     r"Untyped global name '(\w+)'": "numba cannot compile `{0}`.",
     r"NameError: name '(\w+)' is not defined": "`{0}` is not defined.",
     r"Unknown attribute '(\w+)' of type Module\(<module '(?!namespace_)([\w.]+)'": "numba cannot compile {1}.{0}.",
@@ -45,7 +51,7 @@ def compile_error(name: str, code: types.CodeType, error: Exception) -> UsageErr
     text = re.sub(r"\x1b\[[\d;]*m| [0-9a-f]{32}|_[0-9a-f]{32}", "", str(error))
     text = re.sub(r"Literal\[(\w+)\]\(.*?\)", r"\1", text).replace("unicode_type", "str")
     lines = re.findall(rf'{re.escape(Path(code.co_filename).name)}(?:", line | \()(\d+)', text)
-    loc = getattr(error, "loc", None)
+    loc: Any = getattr(error, "loc", None)
     line = loc.line if getattr(loc, "filename", None) == code.co_filename else int([*lines, code.co_firstlineno][0])
     problem = next((form.format(*m.groups()) for x, form in _TRANSLATIONS.items() if (m := re.search(x, text))), "")
     if not problem:
@@ -66,7 +72,7 @@ def run_error(rows: Rows, steps: int, error: Exception | None = None) -> RunErro
         error = watch.repeat(operation) or error
     rows.pending[:] = 0
     explained = _explain(rows, row, who, error, watch)
-    explained.__cause__ = error if error and _frames(error) else None
+    explained.__cause__ = error if error and _frames(error) and not isinstance(error, RecursionError) else None
     return explained
 
 
@@ -91,7 +97,8 @@ def _explain(rows: Rows, row: int, who: str, error: Exception | None, watch: "_W
         case driver.BadResult():
             return RunError(f"{home(getattr(env, list(watch.returns)[-1]))}: in {env.__name__}: {_FILL}")
     if error and (frames := _frames(error)):
-        return RunError(place(frames[-1].filename, frames[-1].lineno or 0, f"{who} raised {describe_error(error)}"))
+        frame = frames[-2:][0] if isinstance(error, RecursionError) else frames[-1]  # the last had only just begun
+        return RunError(place(frame.filename, frame.lineno or 0, f"{who} raised {describe_error(error)}"))
     if isinstance(error, TypeError | ValueError) and "step" in watch.returns:
         return RunError(place(*watch.returns["step"], "step must return two numbers, (reward, terminated)."))
     said = describe_error(error) if error else "an error"
@@ -99,13 +106,13 @@ def _explain(rows: Rows, row: int, who: str, error: Exception | None, watch: "_W
 
 
 def _is_users(file: str) -> bool:
-    return not file.startswith((_OURS, str(Path(_OURS).parent / "native.py"))) and not re.search(
-        r"[/\\]num(py|ba)[/\\]", file
-    )
+    return not file.startswith((_OURS, _BATCH)) and not re.search(r"[/\\]num(py|ba)[/\\]", file)
 
 
 def _frames(error: Exception) -> list[traceback.FrameSummary]:
-    return [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(frame.filename)]
+    frames = traceback.extract_tb(error.__traceback__)
+    traced = itertools.takewhile(lambda frame: (frame.filename, frame.name) != (__file__, "_trace"), frames)
+    return [frame for frame in traced if _is_users(frame.filename)]
 
 
 class _Watch:
@@ -138,8 +145,8 @@ class _Watch:
             return None
         if self._line and not self.spoiled and not np.isfinite(self._rows.canvas[self._row]).all():
             self.spoiled = self._line
-        for name in self._floats if self._line and not self.note else ():
-            if np.isnan(self._rows.records[name][self._row]).any():
+        for name in self._floats:
+            if self._line and not self.note and np.isnan(self._rows.records[name][self._row]).any():
                 self.note = f" self.{name} is NaN after {self._line[0]}:{self._line[1]}."
         self._line = frame.f_code.co_filename, frame.f_lineno
         if event == "return":

@@ -281,6 +281,7 @@ def python_class(layout: Layout, base: type, strict: bool = True) -> type:
     members = layout.members.items()
     space = {name: attribute(member) for name, member in members if isinstance(member, Column | Gathered)}
     space |= {name: x.function for name, x in members if isinstance(x, Method) and not hasattr(base, name)}
+    space |= {name: x.value for name, x in members if isinstance(x, Constant) and not hasattr(base, name)}
     space |= {"__init__": initialize} | ({"__setattr__": refuse_unknown} if strict else {})
     return type(base.__name__, (base,), space)
 

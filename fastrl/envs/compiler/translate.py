@@ -3,29 +3,28 @@
 import contextlib
 import enum
 import inspect
-import random
 import sys
 import types
 import uuid
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numba
-import numpy as np
-from numba.core import compiler, errors, ir, ir_utils
-from numba.core.compiler_machinery import FunctionPass, register_pass
+from numba.core import compiler
 from numba.core.registry import cpu_target
 from numba.core.untyped_passes import IRProcessing
-from numba.extending import is_jitted, overload
+from numba.extending import is_jitted
 
 from fastrl.envs.compiler import driver
-from fastrl.envs.compiler.objects import Column, Constant, Layout, Method, read_only
+from fastrl.envs.compiler.adapt import Adapt
+from fastrl.envs.compiler.objects import Constant, Layout, Method
 from fastrl.envs.compiler.random import Random
 from fastrl.envs.compiler.rows import as_numbers
 
 _LIBRARIES = {"numba", "numpy", "scipy", "torch", "gymnasium", "pandas"}
 _FAST_MATH = {"reassoc", "contract", "nsz", "arcp"}
-_OWN_MODULES = (driver.__name__, Random.__module__)
+_OWN_FILES = (driver.__file__, inspect.getfile(Random))
 
 
 class Translator:
@@ -34,6 +33,7 @@ class Translator:
     Attributes:
         names: Every name that the translated functions mention.
         sources: Their code and the constants that they reach, on which the compiled code depends.
+        recursive: The code of each function that may call itself.
         failures: The error of each function that numba could not compile, innermost first.
     """
 
@@ -43,7 +43,9 @@ class Translator:
         self.names: set[str] = set()
         self.sources: list[Any] = []
         self.failures: dict[Any, Exception] = {}
+        self.recursive: set[types.CodeType] = set()
         self._copies: dict[Any, Any] = {}
+        self._unfinished: set[Any] = set()  # the functions whose helpers are being translated
         self._pipeline = type("Pipeline", (_Pipeline,), {"translator": self})
         cpu_target.target_context.refresh()  # so that numba knows every function that it has an implementation of
 
@@ -52,6 +54,8 @@ class Translator:
         if is_jitted(value) and not value.py_func.__module__.startswith("fastrl."):
             value = value.py_func  # numba's own copy has no bounds checks, and its cache may be stale
         if inspect.isfunction(value) and not _from_library(value.__module__) and not _has_overload(value):
+            if value in self._unfinished:
+                self.recursive.add(self._copies[value].py_func.__code__)
             return self._copies.get(value) or self._function(value)
         if isinstance(value, list) and (array := as_numbers(value)) is not None:
             value = array
@@ -77,15 +81,16 @@ class Translator:
         return reached
 
     def _function(self, function: types.FunctionType) -> Any:
-        names = tuple(dict.fromkeys(_names(function.__code__)))
+        code = _as_written(function.__code__)
+        names = tuple(dict.fromkeys(name for inner in _nested(code) for name in inner.co_names))
         self.names.update(names)
-        self.sources += [function.__code__, function.__defaults__, function.__kwdefaults__]
+        self.sources += [code, function.__defaults__, function.__kwdefaults__]
         scope = {"__name__": __name__, "__builtins__": function.__builtins__}  # a module that a cache can import
         cells = tuple(types.CellType() for _ in function.__closure__ or ())
-        copy = types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__, cells)
+        copy = types.FunctionType(code, scope, function.__name__, function.__defaults__, cells)
         copy.__kwdefaults__ = function.__kwdefaults__
         copy.__qualname__ = f"{function.__name__}_{uuid.uuid4().hex}"  # cached code that shares a name gets mixed up
-        ours = function.__module__ in _OWN_MODULES
+        ours = function.__code__.co_filename in _OWN_FILES
         checked = not ours and not self._trusted
         self._copies[function] = numba.njit(
             copy,
@@ -97,18 +102,29 @@ class Translator:
             no_cfunc_wrapper=True,
             pipeline_class=self._pipeline,
         )
+        self._unfinished.add(function)
         scope |= {name: self(function.__globals__[name], names) for name in names if name in function.__globals__}
         for cell, name, original in zip(cells, copy.__code__.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # a variable that has no value yet
                 cell.cell_contents = None if name == "__class__" else self(original.cell_contents, names)
+        self._unfinished.remove(function)
         return self._copies[function]
 
 
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
+    """Yields some code, and all the code that is defined within it."""
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _names(constant)
+            yield from _nested(constant)
+
+
+def _as_written(code: types.CodeType) -> types.CodeType:
+    """Undoes pytest's rewriting of `assert`, which numba cannot compile, in an env that a test file defines."""
+    if "@pytest_ar" not in code.co_names:
+        return code
+    module = compile(Path(code.co_filename).read_bytes(), code.co_filename, "exec", dont_inherit=True)
+    return next(x for x in _nested(module) if (x.co_name, x.co_firstlineno) == (code.co_name, code.co_firstlineno))
 
 
 def _from_library(name: str | None) -> bool:
@@ -142,10 +158,11 @@ class _Pipeline(compiler.CompilerBase):
     translator: Translator
 
     def define_pipelines(self) -> list[Any]:
-        self.state.env = self.translator.env
-        passes = compiler.DefaultPassBuilder.define_nopython_pipeline(self.state)
-        passes.add_pass_after(_Adapt, IRProcessing)
-        passes.finalize()
+        code, passes = self.state.func_id.code, compiler.DefaultPassBuilder.define_nopython_pipeline(self.state)
+        if code.co_filename not in _OWN_FILES:
+            self.state.env, self.state.recursive = self.translator.env, code in self.translator.recursive
+            passes.add_pass_after(Adapt, IRProcessing)
+            passes.finalize()
         return [passes]
 
     def compile_extra(self, function: Any) -> Any:
@@ -157,79 +174,3 @@ class _Pipeline(compiler.CompilerBase):
             raise
         failures.pop(code, None)  # numba tried other types first
         return result
-
-
-@register_pass(mutates_CFG=False, analysis_only=False)
-class _Adapt(FunctionPass):
-    """Makes `self.array = value` copy into the state, and refuses what numba would get silently wrong."""
-
-    _name = "adapt_compiled_env"
-
-    def __init__(self) -> None:
-        super().__init__()
-
-    def run_pass(self, state: Any) -> bool:
-        if state.func_id.func.__code__.co_filename in [sys.modules[name].__file__ for name in _OWN_MODULES]:
-            return False
-        for block in state.func_ir.blocks.values():
-            block.body = [new for statement in block.body for new in self._adapt(state, block.scope, statement)]
-        state.func_ir._definitions = ir_utils.build_definitions(state.func_ir.blocks)
-        return True
-
-    def _adapt(self, state: Any, scope: Any, statement: Any) -> list[Any]:
-        if isinstance(statement, ir.Assign) and (problem := _refusal(state, statement.value)):
-            raise errors.TypingError(problem, loc=statement.loc)
-        if not isinstance(statement, ir.SetAttr) or statement.attr not in state.env.members:
-            return [statement]
-        column, loc = state.env.members[statement.attr], statement.loc
-        if not isinstance(column, Column) or column.shared:
-            raise errors.TypingError(read_only(statement.attr), loc=loc)
-        if not column.shape:
-            return [statement]
-        function, array, result = (scope.redefine("$assign", loc) for _ in range(3))
-        return [
-            ir.Assign(ir.Global("assign", assign, loc), function, loc),
-            ir.Assign(ir.Expr.getattr(statement.target, statement.attr, loc), array, loc),
-            ir.Assign(ir.Expr.call(function, [array, statement.value], (), loc), result, loc),
-        ]
-
-
-def _refusal(state: Any, value: Any) -> str:
-    """Returns why compiled code must not use a value, or ""."""
-    named = value.value if isinstance(value, ir.Global | ir.FreeVar) else None
-    if isinstance(value, ir.Expr) and value.op == "getattr":
-        owner = ir_utils.guard(ir_utils.get_definition, state.func_ir, value.value)
-        named = getattr(np, value.attr, None) if getattr(owner, "value", None) is np else None
-        if value.attr == "flat":
-            return "`flat` does not check its index. Use ravel() or reshape(-1)."
-    generator = getattr(named, "__self__", None)
-    if named is random or named is np.random or isinstance(generator, random.Random | np.random.RandomState):
-        return "a global random generator follows no seed and is not saved. Draw from `rng`."
-    if named is super:
-        return "super() cannot be compiled. Name the base class, as in Base.step(self, action, rng)."
-    return ""
-
-
-def assign(array: np.ndarray, value: Any) -> None:
-    """Copies a number, a sequence or an array into an array."""
-    array[...] = value
-
-
-@overload(assign, strict=False)
-def _compiled_assign(array: Any, value: Any) -> Any:
-    """numba's own `array[...] = value` takes seconds to compile."""
-
-    def fill(array: Any, value: Any) -> None:
-        array.fill(value)
-
-    def copy(array: Any, value: Any) -> None:
-        given = np.asarray(value)
-        if given.shape != array.shape:
-            raise ValueError("the shapes differ")
-        source = (
-            given if given.flags.c_contiguous else given.copy()
-        )  # a reversed view of `array` would overwrite itself
-        for index in np.ndindex(array.shape):
-            array[index] = source[index]
-
-    return fill if isinstance(value, numba.types.Number | numba.types.Boolean) else copy

@@ -13,7 +13,7 @@ LEFT, RIGHT, MAX_SPEED, GRAVITY = -1.2, 0.6, 0.07, 0.0025
 
 
 class MountainCar(CompiledEnv):
-    observation_space = spaces.Box(np.float32([LEFT, -MAX_SPEED]), np.float32([RIGHT, MAX_SPEED]))
+    observation_space = spaces.Box(*np.array([[LEFT, -MAX_SPEED], [RIGHT, MAX_SPEED]], np.float32))
     action_space: spaces.Space = spaces.Discrete(3)
     max_episode_steps = 200
     state = {"position": np.float64, "velocity": np.float64}
