@@ -13,7 +13,10 @@ from fastrl.runs import policy_file
 if TYPE_CHECKING:
     from fastrl.runs.config import Settings
 
-_NETWORK = ("net", "hidden", "activation", "normalize", "scale_actions", "heads", "dueling", "separate", "prior_scale")
+_NETWORK = (
+    *("net", "hidden", "activation", "bias", "normalize", "scale_actions"),
+    *("heads", "dueling", "quantiles", "separate", "prior_scale", "scale_rewards"),
+)
 _READING = ("action_mask", "channel_axis", "dict_images")  # how the policy reads its observations
 
 
