@@ -74,7 +74,7 @@ def test_same_update(either_path, env, clip_norm, monkeypatch):  # noqa: F811
         critic.params.copy_(before[1])
         for sgd in (agent.sgd, agent.critic_trainer.sgd):
             monkeypatch.setattr(sgd.stream, "permutation", lambda _: torch.from_numpy(order))
-        report = agent.improve(Batch(inputs, None, policy(inputs), action, value, advantage), local_mean)
+        report = agent.improve(Batch(inputs, None, policy(inputs), action, value, returns[:, 0], advantage), local_mean)
         for _ in range(SHARED["epochs"]):
             agent.critic_trainer.epoch(inputs, returns)
 

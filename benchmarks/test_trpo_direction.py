@@ -42,7 +42,7 @@ def test_same_search_direction(env, monkeypatch):
     with build(settings) as (_, agent):
         agent.actor.model.params.copy_(weights)
         advantage = maths.moments(advantage)[0].standardize(advantage)
-        batch = Batch(x, None, agent.actor.model(x), action, torch.zeros(len(x)), advantage)
+        batch = Batch(x, None, agent.actor.model(x), action, *torch.zeros(2, len(x)), advantage)
         _, step = update.natural_gradient(agent.actor, agent.options, batch, torch.arange(len(x)))
     cosine = torch.cosine_similarity(step, in_our_order(found[0].detach()), dim=0)
     print(f"cosine on {env}: {cosine:.6f}")

@@ -90,12 +90,19 @@ class Keywords(TypedDict, total=False):
     epsilon_waits: bool
     overlap: bool
     activation: Literal["relu", "tanh", "selu"]
-    log_std: float
     scale_actions: bool
+    log_std: float
+    min_log_std: float
+    max_log_std: float
+    held_noise: float
+    entropy_bonus: float
+    bound_cost: float
     batch_steps: Count
     episode_cap: Count
+    stagger: bool
     critic: bool
     gae_lambda: float
+    critic_lambda: float | None
     critic_epochs: Count | None
     critic_batch: Count | None
     critic_lr: float | None
@@ -111,7 +118,6 @@ class Keywords(TypedDict, total=False):
     minibatch: Count
     clip: float
     lr_hold: Count
-    entropy_bonus: float
     target_kl: float
     bias: bool
     population: Count

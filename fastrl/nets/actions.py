@@ -15,6 +15,8 @@ class ActionScale:
         half = torch.where(floored & capped, (high - low) / 2, 1)
         centre = torch.where(floored, low + half, torch.where(capped, high - half, 0))
         self.table = torch.stack([centre, half]).to(device, torch.float32)
+        # The outputs that give the lowest and the highest action.
+        self.bounds = tuple(((torch.stack([low, high]) - centre) / half).nan_to_num().to(device, torch.float32))
         self._terms = tuple(self.table) if (centre != 0).any() or (half != 1).any() else None
 
     def __call__(self, outputs: Tensor) -> Tensor:

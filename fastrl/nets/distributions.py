@@ -37,10 +37,10 @@ class Gaussian:
         """Returns the entropy, [B]."""
         return (self.log_std + 0.5 * math.log(2 * math.pi * math.e)).sum().expand(len(self.mean))
 
-    def score(self, action: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the gradient of sum(weight * log_prob(action))."""
+    def score(self, action: Tensor, weight: Tensor, entropy_weight: float = 0.0) -> tuple[Tensor, Tensor]:
+        """Returns the gradient of sum(weight * log_prob(action) + entropy_weight * entropy())."""
         z = (action - self.mean) / self.std
-        return weight[:, None] * z / self.std, weight @ (z.square() - 1)
+        return weight[:, None] * z / self.std, weight @ (z.square() - 1) + entropy_weight * len(z)
 
     def metric(self, change: Tensor, log_std_change: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the Hessian of the mean KL divergence, applied to a change in the means and in `log_std`."""
@@ -100,10 +100,12 @@ class Categorical:
         """Returns the entropy, [B]."""
         return -(self.p * self.log_p).sum((1, 2))
 
-    def score(self, action: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the gradient of sum(weight * log_prob(action))."""
+    def score(self, action: Tensor, weight: Tensor, entropy_weight: float = 0.0) -> tuple[Tensor, Tensor]:
+        """Returns the gradient of sum(weight * log_prob(action) + entropy_weight * entropy())."""
         chosen = torch.zeros_like(self.p).scatter_(-1, action.long()[..., None], 1.0)
-        return weight[:, None] * self.groups.join(chosen - self.p), weight[:0]
+        terms = self.p * self.log_p
+        by_entropy = self.p * terms.sum(-1, keepdim=True) - terms
+        return self.groups.join(weight[:, None, None] * (chosen - self.p) + entropy_weight * by_entropy), weight[:0]
 
     def metric(self, change: Tensor, nothing: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the Hessian of the mean KL divergence, applied to a change in the logits."""

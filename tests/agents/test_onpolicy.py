@@ -72,7 +72,7 @@ def test_the_env_gets_the_clipped_action_and_the_update_the_sample(either_path):
     with agent_of("trpo", lambda: Counter(action_space=bounds), num_envs=1, batch_steps=2) as agent:
         env = agent.env.group.instances[0].env
         agent.actor.model.params.zero_()
-        agent.actor.noise = lambda *_: tensor([[[9.0, -9]], [[0.2, 0.5]]])
+        agent.actor.exploration = lambda *_: tensor([[[9.0, -9]], [[0.2, 0.5]]])
         agent.collect()
     assert np.array(env.actions).tolist() == [[5, -3], [3, -1.5]]
     torch.testing.assert_close(agent.batch().action, tensor([[9, -9], [0.2, 0.5]]))

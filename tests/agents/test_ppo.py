@@ -69,7 +69,7 @@ def test_learning_rates_hold_and_then_fall_to_a_tenth():
 
 
 def test_the_entropy_bonus_widens_the_policy(either_path):
-    with agent_of("ppo", "Pendulum-v1", **SMALL, entropy_bonus=100, lr=0.01, log_std=0) as agent:
+    with agent_of("ppo", "Pendulum-v1", **SMALL, entropy_bonus=100, lr=0.01, log_std=0, max_log_std=1) as agent:
         agent.iterate()
     assert agent.actor.log_std.item() == pytest.approx(0.09, rel=0.01)  # nine steps of Adam, all one way
 

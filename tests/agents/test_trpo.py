@@ -73,6 +73,7 @@ def test_every_accepted_step_is_within_delta_and_better(env, options):
                 kl = torch.distributions.kl_divergence(old, new).mean()
                 action = batch.action[:, 0] if actor.spec.discrete else batch.action
                 gain = ((new.log_prob(action) - old.log_prob(action)).expm1() * batch.advantage).mean()
+                gain += agent.options.entropy_bonus * (new.entropy() - old.entropy()).mean()
                 assert kl <= agent.options.delta + 1e-6 and gain > 0 and before[-1] != actor.model.params[-1]
                 found = report["kl"], report["surrogate_gain"], report["entropy"]
                 assert found == pytest.approx((float(kl), float(gain), float(old.entropy().mean())), abs=1e-4)
@@ -90,7 +91,7 @@ def test_every_accepted_step_is_within_delta_and_better(env, options):
 def test_a_rejected_or_empty_step_leaves_the_same_bits(either_path, monkeypatch, env, case):
     line_search, factor = update.line_search, {"too far": 100, "worse": -0.5}.get(case, 1)
     monkeypatch.setattr(update, "line_search", lambda o, p, step, *rest: line_search(o, p, factor * step, *rest))
-    with agent_of("trpo", env, batch_steps=512) as agent:
+    with agent_of("trpo", env, batch_steps=512, entropy_bonus=0) as agent:
         agent.collect()
         batch, before = agent.batch(), agent.actor.model.params.clone()
         advantage = {"flat": torch.full((512,), 2.1), "zero": torch.zeros(512)}.get(case, batch.advantage)

@@ -20,6 +20,8 @@ from fastrl.nets.model import seeded
 from fastrl.nets.normalizers import Normalizer
 from fastrl.seeding import Stream, derive
 
+_HELD_STEPS = 16
+
 
 def _network(options: OnPolicyOptions, spec: Spec, shape: tuple[int, ...], outputs: int, last_gain: float) -> nn.Module:
     """Returns a built-in network. The critic of a user's policy network is an MLP."""
@@ -68,6 +70,17 @@ class ActorCritic(Actor):
         if self.groups:
             return gumbel(stream, *shape, self.spec.action_size)
         return stream.normal(*shape, self.spec.action_size) * self.log_std.exp()
+
+    def exploration(self, stream: Stream, steps: int, envs: int) -> Tensor:
+        """Returns `noise` for a batch. Each step's is a true sample, but `held_noise` makes it resemble the last one's.
+
+        Independent noise cancels out before it has moved a body far.
+        """
+        noise, held = self.noise(stream, steps, envs), self.options.held_noise
+        if self.groups or not held:
+            return noise
+        slow = self.noise(stream, -(-steps // _HELD_STEPS), envs).repeat_interleave(_HELD_STEPS, 0)[:steps]
+        return noise.mul_(math.sqrt(1 - held)).add_(slow, alpha=math.sqrt(held))
 
     def choose(self, scores: Tensor, action_mask: Tensor | None) -> tuple[Tensor, Tensor]:
         """Returns the best action for these outputs twice: as the distribution takes it, and as the env does."""

@@ -15,6 +15,7 @@ from fastrl.agents.onpolicy.fused import make_collector
 from fastrl.agents.onpolicy.options import OnPolicyOptions
 from fastrl.agents.onpolicy.rollout import Batch, Rollout
 from fastrl.agents.onpolicy.sgd import MinibatchSgd
+from fastrl.agents.onpolicy.stagger import envs_to_restart
 from fastrl.backend.distributed import Average
 from fastrl.backend.machine import require_memory
 from fastrl.errors import Diverged, RunError
@@ -22,7 +23,6 @@ from fastrl.nets.normalizers import Normalizer
 from fastrl.nets.optim import Optimizer
 
 _LARGEST_WEIGHT = 1e8  # only a runaway optimizer gets this far
-_LARGEST_LOG_STD = 40  # beyond this, float32 cannot hold the variance or its inverse
 
 
 class OnPolicyAgent(Agent):
@@ -92,8 +92,12 @@ class OnPolicyAgent(Agent):
         self.phases.enter("act")
         if not self.actor.critic:  # only whole episodes count, and none may have begun under an older policy
             self.rollout.begin_at(self.env.reset(), self.env.action_mask)
+        elif self.options.stagger and (chosen := envs_to_restart(self.env, len(self.rollout.done))).any():
+            obs = self.env.restart(torch.from_numpy(chosen).to(self.env.device))
+            if obs is not None:
+                self.rollout.begin_at(obs, self.env.action_mask)
         self.rollout.wrap_around()
-        self.collector.collect(self.actor.noise(self.stream, *self.rollout.done.shape))
+        self.collector.collect(self.actor.exploration(self.stream, *self.rollout.done.shape))
 
     def learn(self) -> None:
         """Updates the policy, the critic and the observation statistics from the rollout."""
@@ -105,15 +109,19 @@ class OnPolicyAgent(Agent):
             self._update_normalizer()
         batch = self.batch()
         average = self.ranks.averaging(len(batch.inputs))
-        returns = batch.value + batch.advantage
-        of_advantages, of_returns = maths.moments(batch.advantage, returns, average=average)
-        batch = batch._replace(advantage=of_advantages.standardize(batch.advantage))
+        samples = (batch.advantage, batch.returns, batch.returns - batch.value)
+        of_advantages, of_returns, of_errors = maths.moments(*samples, average=average)
         report: dict[str, Any] = {"explained_variance": math.nan}
         if self.actor.critic and of_returns.variance:
-            report["explained_variance"] = 1 - of_advantages.variance / of_returns.variance
+            report["explained_variance"] = 1 - of_errors.variance / of_returns.variance
 
         def improve_policy() -> None:
-            report.update(self.improve(batch, average))
+            actor, options, advantage = self.actor, self.options, of_advantages.standardize(batch.advantage)
+            if options.bound_cost and not actor.groups:
+                inwards = maths.bound_advantage(batch.outputs, batch.action, *actor.action_scale.bounds)
+                advantage.add_(inwards, alpha=options.bound_cost)
+            report.update(self.improve(batch._replace(advantage=advantage), average))
+            actor.log_std.clamp_(options.min_log_std, options.max_log_std)
             self.phases.enter("normalise")
             if self._normalizer is not None and not untrained:
                 self._update_normalizer()
@@ -123,8 +131,8 @@ class OnPolicyAgent(Agent):
             if self._side_by_side and torch.get_num_threads() != self.threads:  # each thread has its own count
                 torch.set_num_threads(self.threads)
             if self.critic_trainer:
-                self.critic_trainer.critic.change_units(of_returns, of_advantages.mean)
-                self.critic_trainer.fit(batch.inputs, returns)
+                self.critic_trainer.critic.change_units(of_returns, of_errors.mean)
+                self.critic_trainer.fit(batch.inputs, batch.returns)
 
         tasks = (improve_policy, fit_critic)
         if self._side_by_side:
@@ -146,7 +154,8 @@ class OnPolicyAgent(Agent):
         inputs, usable = encode(rollout.obs.flatten(0, 1)), rollout.valid
         if critic:
             values = critic(inputs).view(-1, self.env.num_envs)
-            value, next_value, lam = values[:-1], values[1:], options.gae_lambda
+            value, next_value = values[:-1], values[1:]
+            lambdas = [options.gae_lambda] + ([] if options.critic_lambda is None else [options.critic_lambda])
             timeout = rollout.done > rollout.terminated
             if self.actor.backend.static_shapes:
                 final_value = critic(encode(rollout.final_obs.flatten(0, 1))).view_as(value)
@@ -155,18 +164,18 @@ class OnPolicyAgent(Agent):
                 next_value = next_value.masked_scatter(timeout, critic(encode(rollout.final_obs[timeout])))
         else:
             value = next_value = torch.zeros_like(rollout.reward)
-            lam, finished = 1.0, maths.in_finished_episode(rollout.done)
+            lambdas, finished = [1.0], maths.in_finished_episode(rollout.done)
             usable = finished if usable is None else usable & finished
-        advantage = maths.advantages(
-            rollout.reward, value, next_value, rollout.terminated, rollout.done, options.gamma, lam, self.actor.backend
-        )
+        outcomes = (rollout.reward, value, next_value, rollout.terminated, rollout.done)
+        advantages = [maths.advantages(*outcomes, options.gamma, lam, self.actor.backend) for lam in lambdas]
         batch = Batch(
             inputs=inputs[: value.numel()],
             action_mask=None if rollout.action_mask is None else rollout.action_mask[:-1].flatten(0, 1),
             outputs=rollout.outputs.flatten(0, 1),
             action=rollout.action.flatten(0, 1),
             value=value.flatten(),
-            advantage=advantage.flatten(),
+            returns=(value + advantages[-1]).flatten(),
+            advantage=advantages[0].flatten(),
         )
         if usable is None:
             return batch
@@ -187,8 +196,6 @@ class OnPolicyAgent(Agent):
     def check(self) -> None:
         actor, critic = self.actor, self.actor.critic
         limits = [(actor.model.params, _LARGEST_WEIGHT)]
-        if not actor.groups:
-            limits.append((actor.log_std, _LARGEST_LOG_STD))
         if critic:  # its last layer follows the rewards, so it may be of any size
             limits += [(critic.hidden_params, _LARGEST_WEIGHT), (critic.model.params, math.inf)]
         largest = torch.stack([tensor.abs().max() for tensor, _ in limits]).tolist()

@@ -58,6 +58,15 @@ def _advantages(
     return sums
 
 
+def bound_advantage(mean: Tensor, action: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """Returns advantages [B] whose policy gradient pulls Gaussian means [B, A] that lie beyond their bounds back in.
+
+    Out there the env clips every sample to the same action, so the rewards give no gradient. The expected gradient of
+    these advantages is that of minus half the squared distance from the bounds.
+    """
+    return ((mean.clamp(low, high) - mean) * (action - mean)).sum(1)
+
+
 def in_finished_episode(done: Tensor) -> Tensor:
     """Returns whether each step [T, N] belongs to an episode that ends inside the batch."""
     return done.flip(0).cumsum(0).flip(0) > 0

@@ -1,13 +1,11 @@
-"""The options that TRPO and PPO share, and the kinds of task that choose their defaults."""
+"""The options that TRPO and PPO share."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from fastrl.config.options import option
-
-if TYPE_CHECKING:
-    from fastrl.envs.spec import Spec
+from fastrl.errors import UsageError
 
 
 @dataclass(frozen=True)
@@ -15,31 +13,34 @@ class OnPolicyOptions:
     net: Literal["mlp", "fruit", "nature", "mixed"] | Callable[..., Any] = option("mlp", "The policy's network.")
     hidden: tuple[int, ...] = option((64, 64), "Widths of the policy's and the critic's dense layers.", low=1)
     activation: Literal["relu", "tanh", "selu"] = option("tanh", "Their activation.")
-    log_std: float = option(-0.5, "Initial log standard deviation of continuous actions.", low=-20, high=20)
     normalize: bool = option(True, "Standardise observations by their running statistics.")
     scale_actions: bool = option(True, "Let outputs of -1 to 1 span bounded continuous actions.")
 
+    log_std: float = option(-0.5, "Initial log standard deviation of continuous actions.", low=-20, high=20)
+    min_log_std: float = option(-20.0, "The lowest that it may fall to.", low=-20, high=20, resumable=True)
+    max_log_std: float = option(20.0, "The highest that it may rise to.", low=-20, high=20, resumable=True)
+    held_noise: float = option(
+        0.0, "Share of the variance of continuous exploration that is held for 16 steps at a time.", low=0, high=1
+    )
+    entropy_bonus: float = option(0.0, "Weight of the policy's entropy in its objective.", low=0, resumable=True)
+    bound_cost: float = option(
+        0.0, "Weight of half the squared distance of mean actions beyond their bounds.", low=0, resumable=True
+    )
+
     batch_steps: int = option(2048, "Steps in a batch, rounded up to a multiple of num_envs.", low=2)
     episode_cap: int = option(0, "Cut training episodes at this length; 0 leaves it to the env.", low=0)
+    stagger: bool = option(False, "Restart some envs early if their episodes would all end together.")
     gamma: float = option(0.99, "Discount.", low=0, high=1)
     critic: bool = option(True, "Use a critic and GAE. Without one, use the returns of finished episodes.")
     gae_lambda: float = option(0.95, "GAE's lambda.", low=0, high=1)
+    critic_lambda: float | None = option(
+        None, "The lambda of the critic's targets; by default gae_lambda.", low=0, high=1
+    )
 
-
-def task_kind(spec: "Spec") -> Literal["control", "locomotion", "grid", "pixels", "mixed"]:
-    """Returns the kind of task whose tuned defaults apply. Locomotion is continuous control of a larger body."""
-    if spec.kind == "vector":
-        return "locomotion" if not spec.action_groups and spec.shape[0] >= 8 else "control"
-    return spec.kind if spec.kind in ("grid", "mixed") else "pixels"
-
-
-def net_for(spec: "Spec") -> str:
-    """Returns the name of the built-in network that suits these observations."""
-    if spec.kind in ("vector", "grid"):
-        return "mlp"
-    if spec.kind == "mixed":
-        return "mixed"
-    return "nature" if min(spec.shape[1:]) >= 36 else "fruit"
+    def __post_init__(self) -> None:
+        low, high = self.min_log_std, self.max_log_std
+        if not low <= self.log_std <= high:
+            raise UsageError(f"log_std is {self.log_std}, but min_log_std and max_log_std allow only {low} to {high}.")
 
 
 def decay(steps: int, hold: int) -> float:

@@ -73,6 +73,7 @@ class Batch(NamedTuple):
     outputs: Tensor  # [B, outputs] of the policy that acted
     action: Tensor  # [B, width]
     value: Tensor  # [B] the critic's estimate, or zeros without one
+    returns: Tensor  # [B] what the critic is to predict
     advantage: Tensor  # [B]
 
     def take(self, rows: Tensor) -> "Batch":
@@ -113,7 +114,7 @@ class Collector:
         return env_action
 
     def collect(self, noise: Tensor) -> None:
-        """Takes a step in every env for each row of `noise`, which comes from `ActorCritic.noise`."""
+        """Takes a step in every env for each row of `noise`, which comes from `ActorCritic.exploration`."""
         for t, step_noise in enumerate(noise):
             self.phases.enter("act")
             env_action = self.explore(t, step_noise)

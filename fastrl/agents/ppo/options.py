@@ -17,7 +17,6 @@ class PpoOptions(OnPolicyOptions):
     clip: float = option(0.2, "A likelihood ratio earns nothing beyond 1 - clip and 1 + clip.", above=0)
     lr: float = option(3e-4, "Adam's learning rate.", low=0, resumable=True)
     lr_hold: int = option(0, "Steps after which learning rates fall as 1/steps, to a tenth; 0 holds them.", low=0)
-    entropy_bonus: float = option(0.0, "Weight of the policy's entropy in its objective.", low=0, resumable=True)
     clip_norm: float = option(0.5, "Largest norm of each network's gradient; 0 is no limit.", low=0, resumable=True)
     target_kl: float = option(
         0.0, "End a batch's epochs after one whose mean KL exceeds this; 0 runs them all.", low=0, resumable=True

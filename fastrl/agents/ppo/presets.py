@@ -3,7 +3,7 @@
 import functools
 from typing import TYPE_CHECKING, Any
 
-from fastrl.agents.onpolicy.options import net_for, task_kind
+from fastrl.agents.onpolicy import presets as shared
 from fastrl.agents.ppo.options import PpoOptions
 from fastrl.config.presets import preset
 
@@ -12,22 +12,9 @@ if TYPE_CHECKING:
 
 _preset = functools.partial(preset, PpoOptions, report_every=1)
 
-CONTROL = _preset(epochs=5, minibatch=128, lr=2e-3, num_envs=32, default_steps=300_000, eval_every=4096)
-LOCOMOTION = CONTROL | _preset(lr=1e-3, epochs=10, lr_hold=200_000, default_steps=1_000_000, eval_every=20_480)
-GRID = CONTROL | _preset(normalize=False, eval_episodes=200)
-PIXELS = _preset(
-    hidden=(128,),
-    activation="relu",
-    normalize=False,
-    batch_steps=1024,
-    epochs=4,
-    minibatch=256,
-    lr=5e-4,
-    entropy_bonus=0.01,
-    num_envs=32,
-    default_steps=1_000_000,
-    eval_every=20_480,
-)
+TUNED = _preset(epochs=5, minibatch=128, lr=2e-3, lr_hold=100_000)
+COSTLY = _preset(epochs=10, lr=5e-4, lr_hold=200_000)
+PIXELS = _preset(activation="relu", batch_steps=1024, epochs=4, minibatch=256, lr=5e-4, lr_hold=0)
 
 # The paper's settings for MuJoCo (its table 3), with the gradient clip of Stable-Baselines3, whose defaults they are.
 # The critic follows the policy's epochs, minibatch and learning rate.
@@ -37,6 +24,11 @@ CLASSIC = _preset(
     log_std=0.0,
     normalize=True,
     scale_actions=False,
+    min_log_std=-20.0,
+    max_log_std=20.0,
+    held_noise=0.0,
+    bound_cost=0.0,
+    stagger=False,
     batch_steps=2048,
     episode_cap=0,
     gamma=0.99,
@@ -71,18 +63,17 @@ CLASSIC_PIXELS = CLASSIC | _preset(
     eval_every=102_400,
 )
 
-_NORMALIZED = _preset(normalize=True)  # beside images, only the numbers are normalised
-_TUNED = {"control": CONTROL, "locomotion": LOCOMOTION, "grid": GRID, "pixels": PIXELS, "mixed": PIXELS | _NORMALIZED}
-_CLASSIC = {
-    "control": CLASSIC,
-    "locomotion": CLASSIC,
-    "grid": CLASSIC_GRID,
-    "pixels": CLASSIC_PIXELS,
-    "mixed": CLASSIC_PIXELS | _NORMALIZED,
-}
+_CLASSIC = {"vector": CLASSIC, "grid": CLASSIC_GRID, "pixels": CLASSIC_PIXELS}
 
 
 def defaults(spec: "Spec", given: dict[str, Any]) -> dict[str, Any]:
-    """Returns the preset that `given` names, for the kind of task that `spec` describes."""
-    by_kind = _CLASSIC if given.get("preset") == "classic" else _TUNED
-    return by_kind[task_kind(spec)] | {"net": net_for(spec)}
+    """Returns the preset that `given` names, for the task that `spec` describes."""
+    kind = shared.observation_kind(spec)
+    if given.get("preset") == "classic":
+        return _CLASSIC[kind] | shared.network(spec)
+    settings = shared.tuned(spec, given) | TUNED
+    if kind == "pixels":
+        settings |= PIXELS
+    elif shared.has_costly_steps(given):
+        settings |= COSTLY
+    return settings

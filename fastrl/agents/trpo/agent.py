@@ -47,13 +47,14 @@ class TrpoAgent(OnPolicyAgent):
         kl, gain, tries = update.line_search(options, params, step, delta, judge, average)
         return update.Report(kl, gain, tries, entropy)._asdict()
 
-    def _torch_step(self, batch: Batch, fisher_rows: Tensor, average: Average) -> tuple[float, Any, Callable[[], Any]]:
+    def _torch_step(self, batch: Batch, fisher_rows: Tensor, average: Average) -> tuple[Any, Any, Callable[[], Any]]:
         """Returns the policy's entropy, its natural gradient, and a judge of steps for the line search."""
         if self.ranks.size == 1:
             old, step = self._captured(fisher_rows, *batch)
         else:
             old, step = update.natural_gradient(self.actor, self.options, batch, fisher_rows, average)
-        return float(average(old.entropy().mean())), step, functools.partial(update.kl_and_gain, self.actor, batch, old)
+        judge = functools.partial(update.kl_and_gain, self.actor, self.options.entropy_bonus, batch, old)
+        return average(old.entropy().mean()), step, judge
 
     def _natural_gradient(self, fisher_rows: Tensor, *batch: Any) -> tuple[Any, Tensor]:
         """Takes the batch's fields one by one, because a captured function takes only tensors."""

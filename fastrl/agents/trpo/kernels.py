@@ -71,8 +71,13 @@ class KernelStep:
         options, steps = self.options, len(batch.inputs)
         gradient, x, residual, direction, image = self._vectors
         old = self._distribution(self._space, batch.inputs, batch.action_mask)
-        signal = np.empty_like(old.outputs)
-        distributions.score(old, batch.action, batch.advantage / steps, f32(0), signal, gradient[self._log_std])
+        signal, entropy, bonus = (
+            np.empty_like(old.outputs),
+            distributions.total_entropy(old, steps),
+            options.entropy_bonus,
+        )
+        weights = (batch.advantage / steps, f32(bonus / steps))
+        distributions.score(old, batch.action, *weights, signal, gradient[self._log_std])
         mlp_passes.backward(self.net, self._space, batch.inputs, signal, gradient)
 
         product = self.fisher_product(batch.inputs.take(fisher_rows, 0), batch.action_mask.take(fisher_rows, 0))
@@ -88,9 +93,10 @@ class KernelStep:
 
         def judge() -> ndarray:
             new = self._distribution(self._untaped, batch.inputs, batch.action_mask)
-            return np.array([distributions.total_kl(old, new), _total_gain(old, new, batch)]) / steps
+            gain = _total_gain(old, new, batch) + bonus * (distributions.total_entropy(new, steps) - entropy)
+            return np.array([distributions.total_kl(old, new), gain]) / steps
 
-        return distributions.total_entropy(old, steps) / steps, step, judge
+        return entropy / steps, step, judge
 
 
 def _total_gain(old: Distribution, new: Distribution, batch: BatchArrays) -> float:

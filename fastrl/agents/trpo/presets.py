@@ -4,7 +4,7 @@ import functools
 import math
 from typing import TYPE_CHECKING, Any
 
-from fastrl.agents.onpolicy.options import net_for, task_kind
+from fastrl.agents.onpolicy import presets as shared
 from fastrl.agents.trpo.options import TrpoOptions
 from fastrl.config.presets import preset
 
@@ -13,12 +13,9 @@ if TYPE_CHECKING:
 
 _preset = functools.partial(preset, TrpoOptions, report_every=1)
 
-CONTROL = _preset(num_envs=32, default_steps=300_000, eval_every=4096)
-LOCOMOTION = _preset(delta_hold=200_000, num_envs=32, default_steps=1_000_000, eval_every=20_480)
-GRID = _preset(normalize=False, num_envs=32, default_steps=300_000, eval_every=4096, eval_episodes=200)
-PIXELS = _preset(
-    hidden=(128,), normalize=False, fisher_fraction=0.1, num_envs=32, default_steps=1_000_000, eval_every=20_480
-)
+TUNED = _preset(delta_hold=200_000)
+COSTLY = _preset(cg_iterations=15, cg_damping=0.05)
+PIXELS = _preset(fisher_fraction=0.1)
 
 CLASSIC = _preset(
     hidden=(64, 64),
@@ -26,6 +23,12 @@ CLASSIC = _preset(
     log_std=1 / math.e,
     normalize=True,
     scale_actions=False,
+    min_log_std=-20.0,
+    max_log_std=20.0,
+    held_noise=0.0,
+    bound_cost=0.0,
+    stagger=False,
+    entropy_bonus=0.0,
     batch_steps=12_000,
     episode_cap=0,
     gamma=0.98,
@@ -49,18 +52,17 @@ CLASSIC = _preset(
 CLASSIC_GRID = CLASSIC | _preset(normalize=False, eval_episodes=200)
 CLASSIC_PIXELS = CLASSIC | _preset(hidden=(128,), normalize=False)
 
-_NORMALIZED = _preset(normalize=True)  # beside images, only the numbers are normalised
-_TUNED = {"control": CONTROL, "locomotion": LOCOMOTION, "grid": GRID, "pixels": PIXELS, "mixed": PIXELS | _NORMALIZED}
-_CLASSIC = {
-    "control": CLASSIC,
-    "locomotion": CLASSIC,
-    "grid": CLASSIC_GRID,
-    "pixels": CLASSIC_PIXELS,
-    "mixed": CLASSIC_PIXELS | _NORMALIZED,
-}
+_CLASSIC = {"vector": CLASSIC, "grid": CLASSIC_GRID, "pixels": CLASSIC_PIXELS}
 
 
 def defaults(spec: "Spec", given: dict[str, Any]) -> dict[str, Any]:
-    """Returns the preset that `given` names, for the kind of task that `spec` describes."""
-    by_kind = _CLASSIC if given.get("preset") == "classic" else _TUNED
-    return by_kind[task_kind(spec)] | {"net": net_for(spec)}
+    """Returns the preset that `given` names, for the task that `spec` describes."""
+    kind = shared.observation_kind(spec)
+    if given.get("preset") == "classic":
+        return _CLASSIC[kind] | shared.network(spec)
+    settings = shared.tuned(spec, given) | TUNED
+    if kind == "pixels":
+        settings |= PIXELS
+    elif shared.has_costly_steps(given):
+        settings |= COSTLY
+    return settings

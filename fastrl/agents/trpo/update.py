@@ -33,7 +33,9 @@ def natural_gradient(
     The gradient is scaled so that the Fisher matrix of the states `fisher_rows` puts its KL divergence at 1.
     """
     old = actor.distribution(actor.model.forward(batch.inputs), batch.action_mask)
-    gradient = average(actor.backward(*old.score(batch.action, batch.advantage / len(batch.inputs)))).clone()
+    steps = len(batch.inputs)
+    by_outputs = old.score(batch.action, batch.advantage / steps, options.entropy_bonus / steps)
+    gradient = average(actor.backward(*by_outputs)).clone()
     action_mask = None if batch.action_mask is None else batch.action_mask[fisher_rows]
     product = fisher_product(actor, batch.inputs[fisher_rows], action_mask, options.cg_damping, average)
     direction, residual = conjugate_gradient(
@@ -108,8 +110,9 @@ def line_search(
     return 0.0, 0.0, tries
 
 
-def kl_and_gain(actor: ActorCritic, batch: Batch, old: Any) -> Tensor:
+def kl_and_gain(actor: ActorCritic, entropy_bonus: float, batch: Batch, old: Any) -> Tensor:
     """Returns the policy's mean KL divergence from `old`, and the surrogate less the value that it had there."""
     new = actor.distribution(actor.model(batch.inputs), batch.action_mask)
     gain = torch.expm1(new.log_prob(batch.action) - old.log_prob(batch.action)) * batch.advantage
+    gain += entropy_bonus * (new.entropy() - old.entropy())
     return torch.stack([old.kl(new).mean(), gain.mean()])
