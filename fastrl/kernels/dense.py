@@ -4,12 +4,13 @@ from collections.abc import Callable
 
 import numba
 import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
 from numpy import float32 as f32
 from torch import Tensor
 
 from fastrl.backend import Backend
-from fastrl.kernels import fast_kernel, inline, lean_kernel
-from fastrl.kernels.simd import NARROW, WIDE, add_scaled, load, store, sum_lanes
+from fastrl.kernels import fast_kernel, helper, inline, lean_kernel
+from fastrl.kernels.simd import NARROW, WIDE, add_scaled, load, nonzero_lanes, store, sum_lanes
 from fastrl.kernels.tiles import product_tile, transpose_tile
 
 ACTIVATIONS = ("relu", "tanh", "selu")  # kernels take an index into this
@@ -81,6 +82,39 @@ def matmul(out: np.ndarray, base: np.ndarray, a: np.ndarray, b: np.ndarray) -> N
     `a` may have any strides; the rows of the others are contiguous.
     """
     _matmul(_strided(out), _strided(base), _strided(a), _strided(b))
+
+
+@helper
+def is_sparse(a: np.ndarray) -> bool:
+    """Returns whether a matrix is mostly zeros, as one-hot observations are. It judges by the first row."""
+    if a.shape[1] < 32 or not len(a):
+        return False
+    count = 0
+    for k in range(0, a.shape[1], NARROW):
+        lanes = nonzero_lanes(load(a, 0, k, min(NARROW, a.shape[1] - k), NARROW))
+        while lanes:
+            lanes, count = lanes & (lanes - 1), count + 1
+    return 8 * count <= a.shape[1]
+
+
+@helper
+def sparse_matmul(out: np.ndarray, base: np.ndarray, a: np.ndarray, b: np.ndarray, transposed: int) -> None:
+    """Gives the bits of `matmul` on `a`, or on its transpose, but skips its zeros. The rows of `a` are contiguous."""
+    width = out.shape[1]
+    for i in range(len(out)):
+        for j in range(0, width, NARROW):
+            count = min(NARROW, width - j)
+            store(out, i, j, count, load(base, min(i, len(base) - 1), j, count if len(base) else 0, NARROW))
+    for i in range(len(a)):
+        for first in range(0, a.shape[1], NARROW):
+            lanes = nonzero_lanes(load(a, i, first, min(NARROW, a.shape[1] - first), NARROW))
+            while lanes:
+                k, lanes = first + trailing_zeros(lanes), lanes & (lanes - 1)
+                to, of, factor = (k, i, a[i, k]) if transposed else (i, k, a[i, k])
+                for j in range(0, width, NARROW):
+                    count = min(NARROW, width - j)
+                    total = add_scaled(load(out, to, j, count, NARROW), factor, load(b, of, j, count, NARROW))
+                    store(out, to, j, count, total)
 
 
 @fast_kernel

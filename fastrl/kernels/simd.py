@@ -128,6 +128,17 @@ def sum_lanes(_: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def nonzero_lanes(_: Any, vector: Any) -> Any:
+    """Returns an integer with a bit set for each lane that is not 0."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        differ = builder.fcmp_unordered("!=", args[0], ir.Constant(args[0].type, None))
+        return builder.zext(builder.bitcast(differ, ir.IntType(vector.lanes)), ir.IntType(64))
+
+    return types.int64(vector), generate
+
+
+@intrinsic
 def view(_: Any, array: Any, offset: Any, rows: Any, columns: Any, row_stride: Any, column_stride: Any) -> Any:
     """Returns a matrix in the memory of a float32 array, at no cost. The offset and the strides count items."""
     matrix = types.Array(types.float32, 2, "A")

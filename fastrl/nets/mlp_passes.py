@@ -10,7 +10,7 @@ import numpy as np
 from numpy import ndarray
 
 from fastrl.kernels import helper, inline, lean_kernel
-from fastrl.kernels.dense import activate, add_dots, matmul, scale_by_slope, transpose
+from fastrl.kernels.dense import activate, add_dots, is_sparse, matmul, scale_by_slope, sparse_matmul, transpose
 from fastrl.kernels.simd import aligned, flat, view
 
 BLOCK = 64
@@ -54,6 +54,8 @@ def _affine(y: ndarray, x: ndarray, params: ndarray, layer: ndarray, thin: ndarr
             transposed = view(thin, 0, part, inputs, inputs, 1)
             transpose(transposed, weight)
             add_dots(out, base, own, transposed)
+        elif not offset and is_sparse(own):
+            sparse_matmul(out, base, own, weight, np.int64(0))
         else:
             matmul(out, base, own, weight)
 
@@ -89,18 +91,20 @@ def _add_gradient(grad: ndarray, h: ndarray, signal: ndarray, layer: ndarray, sp
     matmul(bias, view(bias, 0, add, width, width, 1), view(space.ones, 0, 1, rows, 0, 1), signal)
     for split in range(splits):
         total = view(grad, offset + split * part, inputs, part, width, 1)
+        own = view(h, split * inputs, rows, inputs, splits * inputs, 1)
         if part <= _THIN:
             transposed = view(space.thin, 0, part, inputs, inputs, 1)
             if add:
                 transpose(transposed, total)
-            own = view(h, split * inputs, rows, inputs, splits * inputs, 1)
             base = view(transposed, 0, add * part, inputs, inputs, 1)
             matmul(transposed, base, view(signal, split * part, part, rows, 1, width), own)
             transpose(total, transposed)
+            continue
+        base, arriving = view(total, 0, add * inputs, part, width, 1), view(signal, split * part, rows, part, width, 1)
+        if not offset and is_sparse(own):
+            sparse_matmul(total, base, own, arriving, np.int64(1))
         else:
-            own = view(h, split * inputs, inputs, rows, 1, splits * inputs)
-            base = view(total, 0, add * inputs, part, width, 1)
-            matmul(total, base, own, view(signal, split * part, rows, part, width, 1))
+            matmul(total, base, view(own, 0, inputs, rows, 1, splits * inputs), arriving)
 
 
 @helper

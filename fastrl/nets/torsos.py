@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fastrl.envs.spec import Spec
 from fastrl.errors import UsageError
 from fastrl.nets import sparse
+from fastrl.nets.grids import GridConv
 
 
 class _Features(nn.Module):
@@ -27,8 +28,12 @@ def _convolutions(channels: int, *layers: tuple[int, int, int], padding: int = 0
     return stack.append(_Features()).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
-def fruit(shape: tuple[int, ...]) -> nn.Sequential:
-    return _convolutions(shape[0], (16, 3, 1), (16, 3, 1), padding=1)
+def fruit(shape: tuple[int, ...], kernels: bool = False) -> nn.Sequential:
+    """Two 16x3x3 convolutions that keep the grid's size. `kernels` makes them faster, in float32 on the CPU."""
+    if not kernels:
+        return _convolutions(shape[0], (16, 3, 1), (16, 3, 1), padding=1)
+    layers = GridConv(shape[0], 16), nn.ReLU(inplace=True), GridConv(16, 16), nn.ReLU(inplace=True), _Features()
+    return nn.Sequential(*layers).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
 def nature(shape: tuple[int, ...]) -> nn.Sequential:

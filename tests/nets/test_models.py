@@ -13,10 +13,11 @@ from fastrl.nets.model import Model
 from fastrl.nets.optim import Optimizer
 
 
-def assert_twins(module, rows, threads=1):
+def assert_twins(module, rows, threads=1, density=1):
     plain, fast = Model(copy.deepcopy(module), CPU), MlpModel(module, CPU.with_threads(threads))
     fast.params.copy_(plain.params.add_(0.1 * torch.randn_like(plain.params)))
     x, direction = torch.randn(rows, len(module.layers[0].weight)), torch.randn_like(plain.params)
+    x *= torch.rand_like(x) < density
     close = {"atol": 2e-4, "rtol": 2e-4}
     torch.testing.assert_close(fast(x), plain(x), **close)
     torch.testing.assert_close(fast.forward(x), out := plain.forward(x), **close)
@@ -34,10 +35,33 @@ def assert_twins(module, rows, threads=1):
     st.integers(1, 3),
     st.booleans(),
     st.sampled_from([1, 5, 128, 131]),
+    st.sampled_from([1, 0.05]),
 )
-def test_explicit_passes_match_autograd(sizes, activation, heads, separate, rows):
+def test_explicit_passes_match_autograd(sizes, activation, heads, separate, rows, density):
     torch.manual_seed(0)
-    assert_twins(Mlp(sizes, activation, heads, separate), rows)
+    assert_twins(Mlp(sizes, activation, heads, separate), rows, density=density)
+
+
+def test_skipping_the_zeros_of_one_hot_inputs_changes_no_bit():
+    model, x = MlpModel(Mlp((75, 21, 3), "relu"), CPU), torch.eye(75)[torch.randint(75, (60,))]
+    signal, results = torch.randn(61, 3) * (torch.arange(61) > 0)[:, None], []
+    for first_row in torch.zeros(1, 75), torch.ones(1, 75):  # which decides whether they are skipped
+        out = model.forward(torch.cat([first_row, x]))
+        model.backward(signal)
+        results.append((out[1:], model.grad.clone()))
+    torch.testing.assert_close(*results, atol=0, rtol=0)
+
+
+@given(st.integers(1, 19), st.integers(1, 7), st.integers(1, 7), st.integers(1, 3))
+def test_grid_convolutions_match_torchs(channels, height, width, rows):
+    torch.manual_seed(0)
+    fast, plain = (Model(torsos.fruit((channels, height, width), kernels), CPU) for kernels in (True, False))
+    fast.load_state_dict(plain.state_dict())
+    x, signal = torch.randn(rows, channels, height, width), torch.randn(rows, 16 * height * width)
+    torch.testing.assert_close(fast.forward(x), plain.forward(x))
+    fast.backward(signal)
+    plain.backward(signal)
+    torch.testing.assert_close(fast.grad, plain.grad, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(("sizes", "rows"), [((8, 64, 64, 2), 5000), ((8, 600, 600, 2), 100)])

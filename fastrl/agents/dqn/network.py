@@ -45,12 +45,15 @@ class QFunction(Actor):
                 return make_model(Mlp(sizes, "relu", options.heads, options.separate), self.backend)
             if callable(options.net):
                 torso = torsos.own(options.net, shape, options.hidden[-1] if options.hidden else 64)
+            elif options.net == "fruit":
+                torso = torsos.fruit(shape, self.backend.kernels)
             else:
                 torso = torsos.built_in(options.net, self.spec, shape)
             hidden = () if callable(options.net) else options.hidden
             module = HeadedNetwork(torso, torsos.width(torso, shape), hidden, options, actions)
-        sparse = isinstance(self.encode, Foreground) and self.encode.fast  # those kernels take float32
-        half = nn.ModuleList([module.streams] if sparse else [torso, module.streams])
+        sparse = isinstance(self.encode, Foreground) and self.encode.fast
+        in_kernels = sparse or (options.net == "fruit" and self.backend.kernels)  # which take float32
+        half = nn.ModuleList([module.streams] if in_kernels else [torso, module.streams])
         return make_model(module, self.backend, half if self.dtype == torch.bfloat16 else None)
 
     @property
