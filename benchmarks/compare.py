@@ -28,7 +28,7 @@ _AVX2 = {
 }
 
 
-def _release():
+def release_folder():
     """Returns a folder with the release's package. It is kept, so that its kernels are compiled only once."""
     folder = ROOT / "runs" / f"release-{RELEASE}"
     if not (folder / "fastrl").exists():
@@ -42,7 +42,7 @@ def _ways_to_run(side, jax_python):
     """Returns the arguments of each `Worker` that measures a side. JAX gets one on every core and one on a single."""
     way = {"variables": _AVX2 if side.avx2 else {}}
     if side.release:
-        way["folder"] = _release()
+        way["folder"] = release_folder()
     if side.needs_jax:
         pinning = (False, True) if hasattr(os, "sched_setaffinity") and side.function.endswith("rates") else (False,)
         return [way | {"python": jax_python, "one_core": one_core} for one_core in pinning]
