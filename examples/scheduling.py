@@ -22,7 +22,7 @@ class Scheduling(fastrl.CompiledEnv):
         self.observation_space = spaces.Box(-np.inf, np.inf, (self.jobs, 4))
         self.action_space = spaces.Discrete(self.jobs)
         self.max_episode_steps = self.jobs
-        self.state = {name: (np.float64, self.jobs) for name in ("duration", "deadline", "weight")}
+        self.state = dict.fromkeys(("duration", "deadline", "weight"), (np.float64, self.jobs))
         self.state |= {"waiting": (np.bool_, self.jobs), "time": np.float64, "lateness": np.float64}
 
     def reset(self, rng):

@@ -36,9 +36,10 @@ class EvolutionStrategy:
         sigma: The standard deviation of the members about the mean.
         lr: The learning rate. With Adam it is about the most that an entry moves in a generation.
         seed: Chooses the noise.
-        optimizer: "adam" or "sgd".
+        optimizer: "adam", "sgd", or "normalized", whose every step has a root mean square of `lr`.
         shaping: How the order of the members becomes their weights, "centred" or "log-rank".
         lr_decay: A factor on the learning rate after each generation.
+        adaptive_sigma: Scales sigma and lr together, from 0.01 to 4 times, by how well successive gradients agree.
     """
 
     def __init__(
@@ -49,12 +50,13 @@ class EvolutionStrategy:
         lr: float = 0.05,
         seed: int = 0,
         *,
-        optimizer: Literal["adam", "sgd"] = "adam",
+        optimizer: Literal["adam", "sgd", "normalized"] = "adam",
         shaping: Literal["centred", "log-rank"] = "centred",
         lr_decay: float = 1.0,
+        adaptive_sigma: bool = False,
     ) -> None:
         given = {"population": population, "sigma": sigma, "lr": lr, "seed": seed}
-        given |= {"optimizer": optimizer, "shaping": shaping, "lr_decay": lr_decay}
+        given |= {"optimizer": optimizer, "shaping": shaping, "lr_decay": lr_decay, "adaptive_sigma": adaptive_sigma}
         self._settings = options.check(given, EsOptions, RunOptions)
         chosen = options.build(EsOptions, self._settings)
 
@@ -127,16 +129,16 @@ class EvolutionStrategy:
             "initial": self._output(self._initial),
             "settings": self._settings,
             "distance": self._search.params,
-            "optimizer": self._search.optimizer.state_dict(),
-            "generation": self.generation,
+            "sigma_scale": self._search.sigma_scale,
+            "search": self._search.state_dict(),
             "asked": self._asked,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         EvolutionStrategy.__init__(self, state["initial"], **state["settings"])
         self._search.params.copy_(state["distance"])
-        self._search.optimizer.load_state_dict(state["optimizer"])
-        self._search.generation = state["generation"]
+        self._search.sigma_scale.copy_(state["sigma_scale"])
+        self._search.load_state_dict(state["search"])
         self._asked = state["asked"]
 
 

@@ -76,7 +76,7 @@ class Doors(gymnasium.Env):
 
     observation_space = spaces.Box(0, 2, (1,))
     action_space = spaces.Discrete(3)
-    metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
+    metadata = {"render_modes": ["rgb_array"]}
 
     def __init__(self, reward=1.0, cost=0.0, render_mode=None):
         self.reward, self.cost, self.render_mode = reward, cost, render_mode

@@ -66,7 +66,7 @@ class Keywords(TypedDict, total=False):
     clip_rewards: bool
     life_loss: bool
     target_every: Count
-    optimizer: Literal["adam", "rmsprop", "sgd"]
+    optimizer: Literal["adam", "rmsprop", "sgd", "normalized"]
     lr: float
     lr_halving: Count
     optimizer_eps: float
@@ -119,13 +119,17 @@ class Keywords(TypedDict, total=False):
     clip: float
     lr_hold: Count
     target_kl: float
+    first_gain: float
+    last_gain: float
     bias: bool
     population: Count
     sigma: float
+    adaptive_sigma: bool
     rank: Count
     shaping: Literal["log-rank", "centred"]
     step_cost: float
     chunk: Count
     lr_decay: float
     weight_decay: float
+    same_episode: bool
     adaptive_cap: bool

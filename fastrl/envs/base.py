@@ -72,11 +72,11 @@ class BatchedEnv(ABC):
         self.steps = 0
 
     @abstractmethod
-    def reset(self, paired: bool = False, again: bool = False) -> Tensor:
+    def reset(self, same_seed: int = 1, again: bool = False) -> Tensor:
         """Starts a new episode in every env, and returns the observations.
 
         Args:
-            paired: Gives envs 2i and 2i + 1 the same seed.
+            same_seed: How many neighbouring envs share each seed. With 2, envs 2i and 2i + 1 meet the same episode.
             again: Uses the seeds of the last reset.
         """
 

@@ -96,8 +96,8 @@ class DeviceEnv(StreamedEnv):
         self._at_present().observe(writes)  # type: ignore[arg-type]
         return writes.store(obs)
 
-    def reset(self, paired: bool = False, again: bool = False) -> Tensor:
-        following = self._prepare_streams(paired, again)
+    def reset(self, same_seed: int = 1, again: bool = False) -> Tensor:
+        following = self._prepare_streams(same_seed, again)
         self.state.copy_(self._first_states())
         self.streams.copy_(following)
         for tensor in (self.latest.done, self.elapsed, self.episodes.running):

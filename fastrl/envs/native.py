@@ -32,11 +32,11 @@ class StreamedEnv(BatchedEnv):
         """Gives the envs the streams of a seed."""
         self.streams.copy_(random_bits(mix(torch.tensor(seed)), torch.arange(self.num_envs)))
 
-    def _prepare_streams(self, paired: bool, again: bool) -> Tensor:
+    def _prepare_streams(self, same_seed: int, again: bool) -> Tensor:
         """Sets the streams that a reset starts from, and returns those that are to follow it."""
         self._reset_streams: Tensor = self._reset_streams if again else self.streams.clone()
         rows = torch.arange(self.num_envs, device=self.streams.device)
-        self.streams.copy_(self._reset_streams[rows // 2 * 2] if paired else self._reset_streams)
+        self.streams.copy_(self._reset_streams[rows // same_seed * same_seed] if same_seed > 1 else self._reset_streams)
         return random_bits(self._reset_streams, NEXT_EPISODE)
 
     def resume_at(self, steps: int) -> None:
@@ -90,8 +90,8 @@ class NativeEnv(StreamedEnv):
         self._healthy = False
         raise faults.run_error(self.rows, self.steps)
 
-    def reset(self, paired: bool = False, again: bool = False) -> Tensor:
-        following = self._prepare_streams(paired, again)
+    def reset(self, same_seed: int = 1, again: bool = False) -> Tensor:
+        following = self._prepare_streams(same_seed, again)
         self.run(RESET)
         self.streams.copy_(following)
         self.episodes.running.zero_()

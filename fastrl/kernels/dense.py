@@ -1,7 +1,5 @@
 """The arithmetic of a dense layer: matrix products in registers, and activations that vectorize."""
 
-from collections.abc import Callable
-
 import numba
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
@@ -128,59 +126,6 @@ def add_product(out: Tensor, a: Tensor, b: Tensor, backend: Backend) -> None:
         _add_product(out.numpy(), a.contiguous().numpy(), b.numpy())
     else:
         out.addmm_(a, b)
-
-
-def _vector_strip(lanes: int) -> Callable[..., None]:
-    @inline
-    def strip(
-        h: np.ndarray,
-        to: int,
-        add: bool,
-        scale: f32,
-        of: int,
-        size: int,
-        flat: np.ndarray,
-        row: int,
-        at: int,
-        width: int,
-        j: int,
-        count: int,
-    ) -> None:
-        """Four sums run side by side, because each must wait for its last addition."""
-        sum0 = sum1 = sum2 = sum3 = load(h, to, j, 0, lanes)
-        at, whole, x = at + j, size & ~3, np.uint64(of)
-        for k in range(0, whole, 4):
-            i = np.uint64(k)
-            sum0 = add_scaled(sum0, h[x, i], load(flat, row, at + k * width, count, lanes))
-            sum1 = add_scaled(sum1, h[x, i + np.uint64(1)], load(flat, row, at + (k + 1) * width, count, lanes))
-            sum2 = add_scaled(sum2, h[x, i + np.uint64(2)], load(flat, row, at + (k + 2) * width, count, lanes))
-            sum3 = add_scaled(sum3, h[x, i + np.uint64(3)], load(flat, row, at + (k + 3) * width, count, lanes))
-        for k in range(whole, size):
-            sum0 = add_scaled(sum0, h[x, np.uint64(k)], load(flat, row, at + k * width, count, lanes))
-        total = add_scaled(add_scaled(sum0, f32(1), sum1), f32(1), add_scaled(sum2, f32(1), sum3))
-        store(h, to, j, count, add_scaled(load(h, to, j, count if add else 0, lanes), scale, total))
-
-    return strip
-
-
-_wide_vector_strip, _narrow_vector_strip = _vector_strip(WIDE), _vector_strip(NARROW)
-
-
-@lean_kernel
-def add_matvec(
-    h: np.ndarray, to: int, add: bool, scale: f32, of: int, size: int, flat: np.ndarray, row: int, at: int, width: int
-) -> None:
-    """Sets `h[to, :width]` to `scale * h[of, :size] @ M`, or adds that. M [size, width] starts at `flat[row, at]`.
-
-    It takes offsets because making array views would cost as much as a small product.
-    """
-    j = 0
-    while width - j >= WIDE:
-        _wide_vector_strip(h, to, add, scale, of, size, flat, row, at, width, j, WIDE)
-        j += WIDE
-    while j < width:
-        _narrow_vector_strip(h, to, add, scale, of, size, flat, row, at, width, j, min(NARROW, width - j))
-        j += NARROW
 
 
 @inline

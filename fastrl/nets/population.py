@@ -1,4 +1,4 @@
-"""Many perturbed copies of one network, run as one batch without building any of them.
+"""Many perturbed copies of one network, run as one batch with no module for any of them.
 
 A layer is one [inputs + 1, outputs] matrix M whose last row is the bias. Members 2i and 2i + 1 use M + sigma E and
 M - sigma E, where E comes from row i of a noise matrix: entry by entry, or at rank r as A B / sqrt(r).
@@ -81,38 +81,53 @@ class Population:
         self.model, self.perturbation, self.noise = model, perturbation, noise
         self.members, self.scales = torch.arange(len(scales), device=scales.device), scales
         self._layers = _dense_layers(model)
-        self._factors = [perturbation.factors(noise, index) for index in range(len(self._layers))]
         self._fast = model.backend.kernels
+        self._tables: dict[int, list[Tensor]] = {}  # of each layer that torch has run, with a row for each member
+
+    def _tables_of(self, index: int) -> list[Tensor]:
+        """Returns the members' matrices [M + scale E] of a layer, or at low rank the factors of their changes."""
+        layer, noise_rank, scales = self._layers[index], self.perturbation.noise_rank, self.scales[:, None, None]
+        first, *rest = (factor[self.members // 2] for factor in self.perturbation.factors(self.noise, index))
+        if noise_rank:
+            return [first.mul_(scales * noise_rank**-0.5), *rest]
+        return [first.mul_(scales).add_(torch.cat([layer.weight, layer.bias[None]]).detach())]
+
+    def renew(self, scales: Tensor) -> None:
+        """Takes new scales, and says that the weights and the noise have changed. A captured graph stays valid."""
+        self.scales.copy_(scales)
+        for index, tables in self._tables.items():
+            for table, fresh in zip(tables, self._tables_of(index), strict=True):
+                table.copy_(fresh)
 
     def keep(self, rows: Tensor) -> None:
         """Says that later batches hold only these rows of the present one."""
         self.members, self.scales = self.members[rows], self.scales[rows]
+        self._tables = {index: [table[rows] for table in tables] for index, tables in self._tables.items()}
 
     def apply(self, layer: Any, x: Tensor) -> Tensor:
         """Returns `layer(x)` with each member's own weights. A member's rows of `x`, one a patch, lie together."""
-        noise_rank, pairs = self.perturbation.noise_rank, self.members // 2
         index = next(index for index, known in enumerate(self._layers) if known is layer)
-        y = self._shared(layer, x)
-        x, by_member = (t.view(len(pairs), -1, t.shape[1]) for t in (x, y))  # [members, patches, features]
         if self._fast:
-            arrays = [t.numpy() for t in (by_member, x.contiguous(), pairs, self.scales, self.noise)]
-            _add_noise(*arrays, self.perturbation.offsets[index], noise_rank)
-        elif noise_rank:
-            a, b = (factor[pairs] for factor in self._factors[index])
-            thin = torch.baddbmm(a[:, -1:], x, a[:, :-1]) * (self.scales * noise_rank**-0.5)[:, None, None]
-            by_member.baddbmm_(thin, b)
-        else:  # a pair shares one read of its noise
-            (e,), padded = self._factors[index], x.new_zeros(2 * len(self.noise), *x.shape[1:])
-            padded = padded.index_copy_(0, self.members, x).view(len(e), -1, x.shape[2])
-            change = torch.baddbmm(e[:, -1:], padded, e[:, :-1]).view(2 * len(e), *by_member.shape[1:])
-            by_member.addcmul_(change[self.members], self.scales[:, None, None])
-        return y
+            return self._apply_by_kernel(index, x)
+        if index not in self._tables:
+            self._tables[index] = self._tables_of(index)
+        first, *rest = self._tables[index]
+        y = torch.baddbmm(first[:, -1:], x.view(len(first), -1, x.shape[1]), first[:, :-1])
+        if rest:
+            y = layer(x).view(*y.shape[:2], -1).baddbmm_(y, rest[0])
+        return y.flatten(0, 1)
 
-    def _shared(self, layer: Any, x: Tensor) -> Tensor:
-        if not self._fast or len(layer.bias) > _NARROW_LAYER:
-            return layer(x)
-        y = layer.bias.detach().repeat(len(x), 1)
-        add_product(y, x, layer.weight.detach(), self.model.backend)
+    def _apply_by_kernel(self, index: int, x: Tensor) -> Tensor:
+        """Returns one shared product plus each member's change, which reads the noise and builds no weights."""
+        layer, perturbation = self._layers[index], self.perturbation
+        if len(layer.bias) > _NARROW_LAYER:
+            y = layer(x)
+        else:
+            y = layer.bias.detach().repeat(len(x), 1)
+            add_product(y, x, layer.weight.detach(), self.model.backend)
+        by_member = [t.view(len(self.members), -1, t.shape[1]) for t in (y, x.contiguous())]
+        arrays = [t.numpy() for t in (*by_member, self.members // 2, self.scales, self.noise)]
+        _add_noise(*arrays, perturbation.offsets[index], perturbation.noise_rank)
         return y
 
     def call(self, x: Tensor) -> Tensor:

@@ -77,7 +77,7 @@ def test_layers_of_one_shape_pairs_and_generations_get_different_noise():
 
 @pytest.mark.parametrize("backend", ["native", "envpool", "gymnasium"])
 def test_nothing_is_counted_after_an_episode_ends_and_pairs_share_their_start(backend):
-    agent = evolve("CartPole-v1", 1, backend=backend, sigma=1e-12, population=20)
+    agent = evolve("CartPole-v1", 1, backend=backend, sigma=1e-12, last_gain=1, population=20)
     returns, lengths = agent.outcome.returns, agent.outcome.lengths
     assert returns.equal(lengths.double()) and agent.env.steps == lengths.sum() == agent.actor.normalizer.count
     assert returns[:-1:2].equal(returns[1::2]) and len(returns.unique()) > 1
@@ -159,7 +159,8 @@ _CLASSIC = {
     "net": "mlp", "hidden": (64, 64), "activation": "selu", "bias": True, "normalize": False, "scale_actions": False,
     "population": 40, "sigma": 0.05, "rank": 0, "shaping": "log-rank", "step_cost": 0, "chunk": 0, "optimizer": "sgd",
     "lr": 0.1, "lr_decay": 1, "weight_decay": 0, "episode_cap": 100_000, "adaptive_cap": False, "steps": 2_000_000,
-    "eval_every": 100_000, "eval_episodes": 20, "report_every": 50_000,
+    "eval_every": 100_000, "eval_episodes": 20, "report_every": 50_000, "first_gain": 1, "last_gain": 0.1,
+    "adaptive_sigma": False, "lr_halving": 0, "same_episode": False,
 }  # fmt: skip
 _CONV_LSTM = {"net": "conv-lstm", "hidden": (256,), "normalize": True}
 

@@ -46,7 +46,7 @@ def test_seeds_reach_the_envs_and_share_no_stream(backend):
 def test_pairs_start_alike_however_their_last_episodes_went(name, backend):
     env, starts = find(name, backend).make(5, 0), set()
     for _ in range(3):
-        obs = env.reset(paired=True)
+        obs = env.reset(same_seed=2)
         assert obs[0].equal(obs[1]) and obs[2].equal(obs[3])
         starts |= {tuple(row) for row in obs.tolist()}
         for _ in range(5):

@@ -40,7 +40,7 @@ class EsActor(Actor):
             self.encode, statistics = GreyFrame(spec), (1, 1)  # or one for all pixels
         elif spec.kind == "mixed":
             self.encode, statistics = nn.Identity(), (spec.vector_size,)  # or none for the images
-        self.normalizer = Normalizer(statistics, clip=10.0 if options.normalize else None).to(backend.device)
+        self.normalizer = Normalizer(statistics, 10.0 if options.normalize else None, backend).to(backend.device)
         self.normalizes = options.normalize and math.prod(statistics) > 0
         self.standardise = MixedEncoder(spec, self.normalizer) if spec.kind == "mixed" else self.normalizer
 
@@ -48,6 +48,8 @@ class EsActor(Actor):
             network = self._network(shape)
         # The kernels of an MLP read plain rows of numbers or of pixels, not both.
         self.model = Model(network, backend) if spec.kind == "mixed" else make_model(network, backend)
+        # The search's adapted factor on sigma. It is saved with the policy, so that `init=` begins with steps that fit.
+        self.sigma_scale = torch.ones((), device=backend.device)
         self._state: Tensor | None = None
 
     def _network(self, shape: tuple[int, ...]) -> nn.Module:
@@ -60,9 +62,14 @@ class EsActor(Actor):
             return Mlp((math.prod(shape), outputs), options.activation, last_gain=0.0)
         if options.net == "mixed":
             torso = torsos.built_in("mixed", self.spec, shape)
-            sizes = (torsos.width(torso, shape), *options.hidden, outputs)
-            return nn.Sequential(torso, Mlp(sizes, options.activation, last_gain=0.1))
-        return Mlp((math.prod(shape), *options.hidden, outputs), options.activation, last_gain=0.1)
+            return nn.Sequential(torso, self._mlp(torsos.width(torso, shape)))
+        return self._mlp(math.prod(shape))
+
+    def _mlp(self, inputs: int) -> Mlp:
+        options = self.options
+        mlp = Mlp((inputs, *options.hidden, self.spec.action_size), options.activation, last_gain=options.last_gain)
+        next(mlp.parameters()).detach().mul_(options.first_gain)
+        return mlp
 
     def act(self, obs: Tensor, action_mask: Tensor | None = None) -> Tensor:
         if self._state is None:
@@ -125,11 +132,14 @@ class EsActor(Actor):
             self._state = self._state[rows]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"normalizer": self.normalizer.state_dict(), "model": self.model.state_dict()}
+        state = {"normalizer": self.normalizer.state_dict(), "model": self.model.state_dict()}
+        return state | ({"sigma_scale": self.sigma_scale.clone()} if self.options.adaptive_sigma else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.normalizer.load_state_dict(state["normalizer"])
         self.model.load_state_dict(state["model"])
+        if self.options.adaptive_sigma and "sigma_scale" in state:
+            self.sigma_scale.copy_(state["sigma_scale"])
 
 
 def _refuse(reason: str) -> NoReturn:

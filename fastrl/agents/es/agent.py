@@ -13,7 +13,7 @@ from fastrl.agents.es.allowance import Allowance, OutOfBudget
 from fastrl.agents.es.episodes import Outcome
 from fastrl.agents.es.options import EsOptions
 from fastrl.agents.es.rollout import make_rollout
-from fastrl.agents.es.search import Search
+from fastrl.agents.es.search import SIGMA_RANGE, Search
 from fastrl.backend.machine import free_memory, require_memory
 from fastrl.errors import Diverged, RunError, UsageError
 from fastrl.nets.mlp import MlpModel
@@ -47,7 +47,14 @@ class EsAgent(Agent):
         perturbation = Perturbation.of(model, options.rank)
         chunk_pairs = self._pairs_that_fit(perturbation, len(pairs))
         self.search = Search(
-            model.params, perturbation, options, context.seed, context.backend, chunk_pairs, self.phases
+            model.params,
+            perturbation,
+            options,
+            context.seed,
+            context.backend,
+            chunk_pairs,
+            self.phases,
+            self.actor.sigma_scale,
         )
         self.env = context.make_env(needed)
         self.rollout = make_rollout(self.actor, self.search, self.env, context, self._own)
@@ -61,7 +68,8 @@ class EsAgent(Agent):
     def _pairs_that_fit(self, perturbation: Perturbation, pairs: int) -> int:
         """Returns how many pairs play at once."""
         device = self.context.backend.device
-        copies = 1 if self.options.perturbs_layers else 6  # other modules run on explicit weights
+        # The kernels read the noise alone. Torch builds each member's weights from it, and vmap builds them twice.
+        copies = 6 if not self.options.perturbs_layers else 1 if self.context.backend.kernels else 5
         pair_bytes = 4 * copies * perturbation.size + 64 * math.prod(self.context.spec.shape)
         pairs = min(pairs, self.options.chunk // 2 or max(1, free_memory(device) // 4 // pair_bytes))
         require_memory(pairs * pair_bytes, device, f"A chunk of {2 * pairs:,} members", "Lower --chunk, or set --rank.")
@@ -109,9 +117,9 @@ class EsAgent(Agent):
     def _play(self, allowance: Allowance) -> Outcome:
         """Returns the whole population's outcome."""
         search, own, size = self.search, self._own, 2 * self.search.chunk_pairs
-        chunks = []
+        chunks, all_scales = [], search.scales
         for first in range(own.start, own.stop, size):
-            scales = search.scales[first : min(first + size, own.stop)]
+            scales = all_scales[first : min(first + size, own.stop)]
             noise = search.noise(first // 2)
             chunks.append(self.rollout.play(first - own.start, noise, scales, self.cap, allowance))
         self.phases.enter("learn")
@@ -122,7 +130,7 @@ class EsAgent(Agent):
         """Gathers all processes' outcomes in one exchange. No weights or noise cross: each process makes its own."""
         if self.context.ranks.size == 1:
             return own
-        table = own.returns.new_zeros(len(self.search.scales), 2 + own.info.shape[1])
+        table = own.returns.new_zeros(self.options.population + 1, 2 + own.info.shape[1])
         table[self._own.start : self._own.stop] = torch.column_stack([own.returns, own.lengths, own.info])
         message = self.context.ranks.sum(torch.cat([table.flatten(), own.sums.flatten()]))
         episodes, sums = message.split([table.numel(), own.sums.numel()])
@@ -179,19 +187,40 @@ class EsAgent(Agent):
             "length_mean": float(lengths.mean()),
             "episode_cap": self.cap,
         }
+        if self.options.adaptive_sigma:
+            metrics["sigma"] = self.options.sigma * float(self.search.sigma_scale)
         for key, values in zip(self.env.info_keys, info[:-1].T, strict=True):
             known = values[~np.isnan(values)]
             metrics[f"info/{key}"] = float(known.mean()) if len(known) else math.nan
         return metrics
+
+    def diagnose(self) -> list[str]:
+        """Returns what the latest generation shows of a search that has stalled."""
+        if self.outcome is None:
+            return []
+        options, signs = self.options, []
+        returns, lengths = self.outcome.returns.cpu().numpy(), self.outcome.lengths.cpu().numpy()
+        plus, minus, unperturbed = returns[:-1:2], returns[1::2], returns[-1]
+        if (plus == minus).mean() > 0.9:
+            signs.append(
+                "Mirrored members get equal returns, so the search has no direction. Raise --sigma or --population."
+            )
+        elif returns[:-1].max() < unperturbed - 2 * returns[:-1].std():
+            signs.append("Every perturbed member does far worse than the policy itself. Lower --sigma.")
+        if float(self.search.sigma_scale) < 3 * SIGMA_RANGE[0]:
+            signs.append("Sigma has shrunk around a local optimum. Try another --seed, or a larger --population.")
+        if (lengths >= self.cap).mean() > 0.5 and self.cap < (self.env.time_limit or math.inf):
+            remedy = "Turn off --adaptive-cap" if self.cap < options.episode_cap else "Raise --episode-cap"
+            signs.append(f"Most episodes are cut at {self.cap:,} steps, so later rewards are never seen. {remedy}.")
+        return signs
 
     def state_dict(self) -> dict[str, Any]:
         """Any number of processes can go on from it. Only a lone one keeps what its envs remember between episodes."""
         whole_env = self.env.kernel is not None and self.context.ranks.size == 1
         return {
             "actor": self.actor.state_dict(),
-            "optimizer": self.search.optimizer.state_dict(),
+            "search": self.search.state_dict(),
             "env": self.env.state_dict() if whole_env else {"steps": self.env.steps},
-            "updates": self.updates,
             "cap": self.cap,
             "abandoned_steps": self._abandoned_steps,
         }
@@ -199,14 +228,15 @@ class EsAgent(Agent):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if "counters" in state:  # format 1
             updates, cap = state["counters"]
-            state = state | {"updates": updates, "cap": cap, "abandoned_steps": 0}
+            search = {"optimizer": state["optimizer"], "path": torch.zeros(0), "generation": updates}
+            state = state | {"search": search, "cap": cap, "abandoned_steps": 0}
         self.actor.load_state_dict(state["actor"])
-        self.search.optimizer.load_state_dict(state["optimizer"])
+        self.search.load_state_dict(state["search"])
         if "streams" in state["env"] and self.context.ranks.size == 1:
             self.env.load_state_dict(state["env"])
         else:
             self.env.resume_at(state["env"]["steps"])
-        self.updates = self.search.generation = state["updates"]
+        self.updates = self.search.generation
         self._abandoned_steps = state["abandoned_steps"]
         if self.options.adaptive_cap:
             self.cap = min(state["cap"], self.options.episode_cap)

@@ -80,14 +80,10 @@ def _take_next(_: Any, counter: Any) -> Any:
 @inline
 def _begin(actor: ActorArrays, player: Player, env: EnvKernel, chunk: Chunk, member: int, slot: int) -> None:
     """Puts a member in a slot. Noise of full rank is added to its weights now, which is cheaper than at each step."""
-    params, weights, noise = actor.params, player.weights[slot], chunk.noise[member // 2]
     if actor.noise_rank:
-        for i in range(len(params)):
-            weights[i] = params[i]
+        members.pack(actor, player.weights[slot], actor.params, f32(0))
     else:
-        scale = chunk.scales[member]
-        for i in range(len(params)):
-            weights[i] = params[i] + scale * noise[i]
+        members.pack(actor, player.weights[slot], chunk.noise[member // 2], chunk.scales[member])
     player.returns[slot] = 0
     if len(player.sums):
         for i in range(player.sums.shape[2]):
@@ -131,7 +127,7 @@ def play(actor: ActorArrays, player: Player, env: EnvKernel, chunk: Chunk, most_
         for slot in range(first, last):
             members.observe(actor, scratch, slot, env.obs, row + slot, player.sums, slot)
         scale = chunk.scales[2 * pair] if actor.noise_rank else f32(0)
-        members.forward(actor, scratch, first, last, player.weights, chunk.noise[pair], scale)
+        members.forward(actor, scratch, first, last, player.weights, True, chunk.noise[pair], scale, length)
         for slot in range(first, last):
             members.choose(actor, scratch, slot, env.action_mask, env.actions, row + slot)
         if not step_envs(env, row + first, row + last):

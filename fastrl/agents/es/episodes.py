@@ -149,8 +149,9 @@ class DeviceEpisodes(Episodes):
 
     env: DeviceEnv
 
-    def restart(self) -> None:
-        """Begins again, in the same memory, from the env's latest reset."""
+    def restart(self, scales: Tensor) -> None:
+        """Begins again, in the same memory, from the env's latest reset and the population's present noise."""
+        self.population.renew(scales)
         self.alive.fill_(True)
         for tensor in (self.running.returns, self.running.lengths, self.running.sums, self.memory):
             if tensor is not None:

@@ -33,6 +33,11 @@ def pair_weights(utility: Tensor, sigma: float) -> Tensor:
     return ((utility[0::2] - utility[1::2]) / (len(utility) * sigma)).float()
 
 
+def unit_rms(vector: Tensor) -> Tensor:
+    """Returns the vector scaled to a root mean square of 1. Zeros stay zeros."""
+    return vector * (math.sqrt(len(vector)) / vector.norm().clamp(min=1e-12))
+
+
 def member_scales(population: int, sigma: float, device: torch.device) -> Tensor:
     """Returns each member's factor on its pair's noise: +sigma, -sigma, ..., and last 0, the unperturbed policy's."""
     signs = torch.tensor([sigma, -sigma], device=device).repeat(population // 2)

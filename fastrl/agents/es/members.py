@@ -11,7 +11,7 @@ from numpy import ndarray
 from fastrl.agents.es.actor import EsActor
 from fastrl.kernels import helper, inline, lean_kernel
 from fastrl.kernels.dense import activate
-from fastrl.kernels.simd import NARROW, WIDE, add_scaled, aligned, flat, load, store, view
+from fastrl.kernels.simd import NARROW, WIDE, add_scaled, aligned, flat, load, store, sum_lanes, view
 from fastrl.nets import mlp_passes
 from fastrl.nets.mlp import MlpModel
 from fastrl.nets.population import Perturbation
@@ -96,6 +96,22 @@ def _affine(y: ndarray, x: ndarray, matrix: ndarray) -> None:
 
 
 @inline
+def _dots(y: ndarray, x: ndarray, transposed: ndarray, bias: ndarray) -> None:
+    """Sets the one row of `y` to `x @ transposed.T + bias`, where the length of `x` is a multiple of `NARROW`."""
+    for j in range(len(transposed)):
+        total = load(x, 0, 0, 0, NARROW)
+        for k in range(0, x.shape[1], NARROW):
+            total = add_scaled(total, load(x, 0, k, NARROW, NARROW), load(transposed, j, k, NARROW, NARROW))
+        y[0, j] = sum_lanes(total) + bias[0, j]
+
+
+@inline
+def _is_narrow(inputs: int, outputs: int) -> bool:
+    """Whether a layer has so few outputs that a vector of them would be mostly empty."""
+    return 8 * outputs <= inputs and inputs % NARROW == 0
+
+
+@inline
 def _matrix(array: ndarray, offset: int, rows: int, columns: int) -> ndarray:
     return view(array, offset, rows, columns, columns, 1)
 
@@ -124,6 +140,21 @@ def _add_noise(
         out[i] += scale * added[i]
 
 
+@helper
+def pack(actor: ActorArrays, weights: ndarray, noise: ndarray, scale: f32) -> None:
+    """Sets `weights` to the parameters plus `scale` times `noise`, with the matrix of each narrow layer transposed."""
+    params, layers = actor.params, actor.layers
+    for i in range(len(params)):
+        weights[i] = params[i] + scale * noise[i]
+    for index in range(len(layers)):
+        inputs, outputs, at = layers[index, INPUTS], layers[index, OUTPUTS], layers[index, OFFSET]
+        if _is_narrow(inputs, outputs):
+            for j in range(outputs):
+                for k in range(inputs):
+                    i = np.uint64(at + k * outputs + j)
+                    weights[np.uint64(at + j * inputs + k)] = params[i] + scale * noise[i]
+
+
 @inline
 def observe(actor: ActorArrays, scratch: ndarray, slot: int, obs: ndarray, row: int, sums: ndarray, at: int) -> None:
     """Normalises `obs[row]` into a slot's inputs. Unless `sums` is empty, `sums[at]` gathers the statistics."""
@@ -141,23 +172,38 @@ def observe(actor: ActorArrays, scratch: ndarray, slot: int, obs: ndarray, row: 
 
 @inline
 def forward(
-    actor: ActorArrays, scratch: ndarray, first: int, last: int, weights: ndarray, noise: ndarray, scale: f32
+    actor: ActorArrays,
+    scratch: ndarray,
+    first: int,
+    last: int,
+    weights: ndarray,
+    packed: bool,
+    noise: ndarray,
+    scale: f32,
+    step: int,
 ) -> None:
     """Runs the network for the slots from `first` to `last`, a layer at a time so that their latencies overlap.
 
-    Slot s has the weights `weights[s]`, plus `scale` times `noise` for slot 0 and minus that for slot 1.
+    Slot s has the weights `weights[s]`, plus `scale` times `noise` for slot 0 and minus that for slot 1. They are
+    `packed` if `pack` wrote them. The slots take turns to go first by `step`, so that the weights read last are still
+    in the nearest cache when they are read again.
     """
     layers, stride = actor.layers, scratch.shape[1]
     for index in range(len(layers)):
         inputs, outputs = layers[index, INPUTS], layers[index, OUTPUTS]
         source, target = (index & 1) * stride, (~index & 1) * stride
-        for slot in range(first, last):
-            x = flat(_matrix(scratch, source + slot * inputs, 1, inputs))
+        for turn in range(first, last):
+            slot = first + last - 1 - turn if step & 1 else turn
+            x = _matrix(scratch, source + slot * inputs, 1, inputs)
             y = _matrix(scratch, target + slot * outputs, 1, outputs)
-            _affine(y, x, _matrix(weights, slot * weights.shape[1] + layers[index, OFFSET], inputs + 1, outputs))
+            at = slot * weights.shape[1] + layers[index, OFFSET]
+            if packed and _is_narrow(inputs, outputs):
+                _dots(y, x, _matrix(weights, at, outputs, inputs), _matrix(weights, at + inputs * outputs, 1, outputs))
+            else:
+                _affine(y, flat(x), _matrix(weights, at, inputs + 1, outputs))
             if scale:
                 _add_noise(
-                    y, x, scratch, noise, layers[index, NOISE_OFFSET], actor.noise_rank, -scale if slot else scale
+                    y, flat(x), scratch, noise, layers[index, NOISE_OFFSET], actor.noise_rank, -scale if slot else scale
                 )
         if index < len(layers) - 1:
             activate(flat(_matrix(scratch, target + first * outputs, last - first, outputs)), actor.activation)
@@ -199,5 +245,5 @@ def act(
     weights = _matrix(actor.params, 0, 1, len(actor.params))
     for row in range(len(members)):
         observe(actor, scratch, 0, obs, row, sums, members[row])
-        forward(actor, scratch, 0, 1, weights, noise[members[row] // 2], scales[row])
+        forward(actor, scratch, 0, 1, weights, False, noise[members[row] // 2], scales[row], 0)
         choose(actor, scratch, 0, masks, actions, row)

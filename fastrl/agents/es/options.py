@@ -16,22 +16,27 @@ class EsOptions:
     net: Literal["linear", "mlp", "conv-lstm", "mixed"] | Callable[..., Any] = option("mlp", "The policy.")
     hidden: tuple[int, ...] = option((32,), "Widths of the MLP, or the one size of the LSTM.", low=1)
     activation: Literal["relu", "tanh", "selu"] = option("tanh", "The MLP's activation.")
+    first_gain: float = option(1.0, "Factor on the initial weights of the MLP's first layer.", low=0)
+    last_gain: float = option(0.1, "Factor on the initial weights of its last layer.", low=0)
     bias: bool = option(True, "Evolve the biases too; otherwise they stay 0.")
     normalize: bool = option(True, "Standardise observations by their running statistics.")
     scale_actions: bool = option(True, "Let outputs of -1 to 1 span bounded continuous actions.")
 
     population: int = option(64, "Perturbed policies in a generation; an even number.", low=2, high=2**24 - 2)
     sigma: float = option(0.1, "Standard deviation of the perturbations.", above=0, resumable=True)
+    adaptive_sigma: bool = option(False, "Scale sigma and lr together, by how well successive gradients agree.")
     rank: int = option(0, "Rank of each layer's perturbation; 0 is full rank.", low=0, high=4096)
     shaping: Literal["log-rank", "centred"] = option("centred", "How the members' order becomes their utilities.")
     step_cost: float = option(0.0, "Taken off each step's reward for ranking only; cancels a bonus for staying alive.")
     chunk: int = option(0, "Members held in memory at once, an even number; 0 picks what fits.", low=0, resumable=True)
 
-    optimizer: Literal["sgd", "adam"] = option("adam", "The optimizer.")
+    optimizer: Literal["sgd", "adam", "normalized"] = option("adam", "normalized is SGD with steps of one size.")
     lr: float = option(0.05, "Learning rate.", low=0, resumable=True)
     lr_decay: float = option(1.0, "Factor on the learning rate after each generation.", above=0, high=1, resumable=True)
+    lr_halving: int = option(0, "Generations until lr halves, as 1 / sqrt(time); 0 is never.", low=0, resumable=True)
     weight_decay: float = option(0.0, "Adds this times the weights to the gradient of the cost.", low=0, resumable=True)
 
+    same_episode: bool = option(False, "Give all members of a generation one env seed, in place of one for each pair.")
     episode_cap: int = option(100_000, "Most steps in a member's episode.", low=1, high=2**62, resumable=True)
     adaptive_cap: bool = option(False, "Cap each generation's episodes at twice the last one's mean length.")
 

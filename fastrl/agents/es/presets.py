@@ -1,5 +1,6 @@
 """The settings that `es` starts from, by the kind of task."""
 
+import math
 from typing import TYPE_CHECKING, Any
 
 from fastrl.agents.es.options import EsOptions
@@ -15,11 +16,14 @@ CLASSIC = preset(
     net="mlp",
     hidden=(64, 64),
     activation="selu",
+    first_gain=1.0,
+    last_gain=0.1,
     bias=True,
     normalize=False,
     scale_actions=False,
     population=40,
     sigma=0.05,
+    adaptive_sigma=False,
     rank=0,
     shaping="log-rank",
     step_cost=0.0,
@@ -27,7 +31,9 @@ CLASSIC = preset(
     optimizer="sgd",
     lr=0.1,
     lr_decay=1.0,
+    lr_halving=0,
     weight_decay=0.0,
+    same_episode=False,
     episode_cap=100_000,
     adaptive_cap=False,
     default_steps=2_000_000,
@@ -39,18 +45,59 @@ CLASSIC_GRIDS = CLASSIC | preset(EsOptions, eval_episodes=200)
 CLASSIC_IMAGES = CLASSIC | preset(EsOptions, net="conv-lstm", default_steps=5_000_000, eval_every=250_000)
 CLASSIC_CONV_LSTM = preset(EsOptions, hidden=(256,), normalize=True, rank=0)
 
-CONTROL = preset(EsOptions, default_steps=2_000_000, eval_every=100_000, report_every=50_000)
-SMALL = CONTROL | preset(EsOptions, activation="relu", population=128, sigma=0.2, lr=0.1, weight_decay=0.005)
-GRIDS = CONTROL | preset(EsOptions, population=1024, normalize=False, eval_episodes=200)
-IMAGES = CONTROL | preset(
-    EsOptions, net="conv-lstm", population=40, sigma=0.05, lr=0.01, default_steps=5_000_000, eval_every=250_000
+# An env seed for each pair and random ReLU features, for tasks that no linear policy solves. It needs many steps.
+FEATURES = preset(
+    EsOptions,
+    hidden=(32,),
+    activation="relu",
+    first_gain=2.0,
+    last_gain=0.0,
+    population=64,
+    adaptive_sigma=True,
+    optimizer="normalized",
+    lr_halving=600,
+    default_steps=2_000_000,
+    eval_every=50_000,
+    report_every=50_000,
+)
+# A small network that starts out nearly linear, and one episode for all, make the most of a simulator's few steps.
+FRUGAL = FEATURES | preset(
+    EsOptions,
+    activation="tanh",
+    first_gain=0.3,
+    last_gain=1.0,
+    population=16,
+    shaping="log-rank",
+    same_episode=True,
+    lr_halving=150,
+    eval_every=20_000,
+    report_every=20_000,
+)
+GRIDS = preset(EsOptions, population=512, eval_episodes=200)
+IMAGES = preset(
+    EsOptions,
+    net="conv-lstm",
+    population=40,
+    sigma=0.05,
+    lr=0.01,
+    default_steps=5_000_000,
+    eval_every=250_000,
+    report_every=50_000,
 )
 MIXED = IMAGES | preset(EsOptions, net="mixed", population=64, eval_every=50_000, report_every=10_000)
-LOCOMOTION = CONTROL | preset(
-    EsOptions, net="linear", bias=False, population=128, sigma=0.05, lr=0.03, eval_every=200_000
-)
-FEW_JOINTS = LOCOMOTION | preset(EsOptions, normalize=False, population=16, sigma=0.3, lr=0.2, eval_every=50_000)
 CONV_LSTM = preset(EsOptions, hidden=(256,), normalize=True, rank=1)
+# Thousands of members fill a GPU. Their gradient is more exact, so each step can be longer.
+WIDE = FEATURES | preset(
+    EsOptions,
+    hidden=(64, 64),
+    population=4096,
+    default_steps=100_000_000,
+    eval_every=1_000_000,
+    report_every=1_000_000,
+)
+WIDE_IMAGES = preset(EsOptions, population=1024, default_steps=100_000_000, eval_every=1_000_000)
+
+_FEW_INPUTS = 8  # a linear policy can do little with fewer
 
 
 def defaults(spec: "Spec", given: dict[str, Any]) -> dict[str, Any]:
@@ -67,26 +114,29 @@ def defaults(spec: "Spec", given: dict[str, Any]) -> dict[str, Any]:
 def _classic(spec: "Spec") -> dict[str, Any]:
     if spec.kind in ("image", "atari"):
         return CLASSIC_IMAGES
-    return CLASSIC_GRIDS if _is_grid(spec) else CLASSIC
+    return CLASSIC_GRIDS if spec.kind == "grid" or spec.name.endswith("DeepSea-v0") else CLASSIC
 
 
 def _tuned(spec: "Spec", given: dict[str, Any]) -> dict[str, Any]:
-    if spec.kind == "mixed":
-        return MIXED
-    if spec.kind in ("image", "atari"):
-        return IMAGES
-    if _is_grid(spec):
-        return GRIDS
-    if spec.action_groups or spec.shape[0] < 8:
-        return SMALL
-    if given.get("net", "linear") != "linear":
-        return CONTROL
-    return LOCOMOTION if spec.action_size > 2 else FEW_JOINTS
-
-
-def _is_grid(spec: "Spec") -> bool:
-    """Deep Sea's grid has no channel axis, so its spaces alone do not tell it from a table of features."""
-    return spec.kind == "grid" or spec.name.endswith("DeepSea-v0")
+    wide, inputs = given.get("preset") == "wide", math.prod(spec.shape)
+    if spec.kind in ("image", "atari", "mixed") or given.get("net") == "conv-lstm":
+        return (MIXED if spec.kind == "mixed" else IMAGES) | (WIDE_IMAGES if wide else {})
+    if wide:
+        settings, spread, step = WIDE, 1.2, 1.0
+    elif len(spec.shape) > 1:
+        settings, spread, step = FEATURES | GRIDS, 1.2, 0.4
+    elif given.get("backend") == "native" or inputs < _FEW_INPUTS:
+        settings, spread, step = FEATURES, 1.2, 0.4
+    else:
+        settings, spread, step = FRUGAL | {"hidden": (min(max(8, 2 * spec.action_size), 64),)}, 0.8, 0.45
+    # A perturbation's effect on the outputs grows with the root of the number of values that the layers read.
+    sigma = given.get("sigma") or spread / math.sqrt(inputs + sum(given.get("hidden", settings["hidden"])))
+    settings = settings | {"sigma": float(f"{sigma:.2g}"), "lr": float(f"{step * sigma:.2g}")}
+    if "sigma" in given:  # a sigma or a decay that the user has chosen is used as it is
+        settings["adaptive_sigma"] = False
+    if "lr_decay" in given:
+        settings["lr_halving"] = 0
+    return settings
 
 
 def _population_for(num_envs: int, population: int | None) -> int:

@@ -33,8 +33,8 @@ _SECONDS_IN_KERNEL = 0.03
 class Rollout:
     """Steps any env from Python, and drops each member from the batch as its episode ends.
 
-    The two members of a pair meet the same episode. Where the env has `streams`, that episode depends on the seed, the
-    pair and the generation alone, as the pair's noise does.
+    The two members of a pair meet the same episode, and with `same_episode` all members do. Where the env has
+    `streams`, that episode depends on the seed, the pair and the generation alone, as the pair's noise does.
 
     Args:
         env: Has one instance for each of this process's members.
@@ -43,8 +43,9 @@ class Rollout:
 
     def __init__(self, actor: EsActor, search: Search, env: BatchedEnv, context: Context, own: range) -> None:
         self.actor, self.search, self.env, self.context, self.own = actor, search, env, context, own
-        pairs = torch.arange(own.start, own.stop) // 2
-        self._keys = random_bits(mix(torch.tensor(derive(context.seed, "episodes"))), pairs).to(env.device)
+        self._same_seed = search.options.population + 1 if search.options.same_episode else 2
+        groups = torch.arange(own.start, own.stop) // self._same_seed
+        self._keys = random_bits(mix(torch.tensor(derive(context.seed, "episodes"))), groups).to(env.device)
         self._arrays = ActorArrays.of(actor, search.perturbation) if isinstance(actor.model, MlpModel) else None
 
     def prepare(self) -> None:
@@ -79,7 +80,7 @@ class Rollout:
         """Keeps copies of what the members see first, because one chunk's steps may overwrite the env's buffers."""
         if isinstance(self.env, StreamedEnv):
             self.env.streams.copy_(random_bits(self._keys, self.search.generation))
-        self._first_obs = self.env.reset(paired=True, again=again).clone()
+        self._first_obs = self.env.reset(self._same_seed, again).clone()
         self._first_mask = None if self.env.action_mask is None else self.env.action_mask.clone()
 
     def _population(self, noise: Tensor, scales: Tensor) -> Population:
@@ -106,7 +107,7 @@ class DeviceRollout(Rollout):
         episodes, step = self._by_size[len(scales)]
         self.env.streams[: len(scales)] = random_bits(self._keys[first : first + len(scales)], self.search.generation)
         self.env.reset()
-        episodes.restart()
+        episodes.restart(scales)
         longest, spent = min(cap, self.env.time_limit or cap), 0
         for start in range(0, longest, _STEPS_BETWEEN_READS):
             for _ in range(min(_STEPS_BETWEEN_READS, longest - start)):

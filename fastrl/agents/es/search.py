@@ -1,5 +1,8 @@
 """The search itself: each generation's noise, and the update from its members' fitness. It knows nothing of envs."""
 
+import math
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -12,6 +15,9 @@ from fastrl.noise import fill_normal
 from fastrl.phases import Phases
 from fastrl.seeding import derive
 
+SIGMA_RANGE = (0.01, 4.0)  # of the factor by which `adaptive_sigma` multiplies sigma
+_GROWTH_ON_TIES = 1.2
+
 
 class Search:
     """Moves `params` uphill, in place. Member i is `params` plus `scales[i]` times the noise of pair i // 2.
@@ -20,6 +26,7 @@ class Search:
         params: The flat float32 vector that is searched.
         perturbation: How a pair's row of noise changes that vector.
         chunk_pairs: How many pairs' noise is held in memory at once.
+        sigma_scale: The number in which to keep the adapted factor on sigma and on the learning rate.
     """
 
     def __init__(
@@ -31,17 +38,25 @@ class Search:
         backend: Backend,
         chunk_pairs: int,
         phases: Phases | None = None,
+        sigma_scale: Tensor | None = None,
     ) -> None:
         self.params, self.perturbation, self.options = params, perturbation, options
         self.chunk_pairs = chunk_pairs
         self.generation = 0
-        self.scales = maths.member_scales(options.population, options.sigma, params.device)
+        self.sigma_scale = params.new_ones(()) if sigma_scale is None else sigma_scale
+        self._scales = maths.member_scales(options.population, options.sigma, params.device)
+        self._path = params.new_zeros(len(params) * options.adaptive_sigma)
         self.optimizer = Optimizer("adam", params, torch.zeros_like(params), backend, options.lr)
         self._phases = phases or Phases()
         self._threads = backend.threads
         self._key = derive(seed, "noise") << 32
         self.noise_buffer = params.new_empty(chunk_pairs, perturbation.size)
         self._noise_is_for: tuple[int, int] | None = None  # a generation and its first pair
+
+    @property
+    def scales(self) -> Tensor:
+        """Each member's factor on its pair's noise, [population + 1]. The last member is the unperturbed one."""
+        return self._scales * self.sigma_scale if self.options.adaptive_sigma else self._scales
 
     def noise(self, first_pair: int) -> Tensor:
         """Returns this generation's noise [pairs, size] for the chunk that starts at a pair, in a reused buffer.
@@ -72,12 +87,44 @@ class Search:
         """Takes one step toward the members of higher `fitness` [population], and begins the next generation."""
         options = self.options
         cost_gradient = self.gradient(maths.utilities(fitness, options.shaping)).neg_()
+        growth = self._growth(cost_gradient, fitness) if options.adaptive_sigma else None
         if options.weight_decay:
             cost_gradient.add_(self.params, alpha=options.weight_decay)
+        self._descend(cost_gradient)
+        if growth is not None:
+            self.sigma_scale.mul_(growth).clamp_(*SIGMA_RANGE)
+        self.generation += 1
+
+    def _descend(self, gradient: Tensor) -> None:
+        options = self.options
         lr = options.lr * options.lr_decay**self.generation
+        if options.lr_halving:
+            lr /= math.sqrt(1 + 3 * self.generation / options.lr_halving)
         if options.optimizer == "adam":
-            self.optimizer.lr.fill_(lr)
+            self.optimizer.lr.copy_(self.sigma_scale).mul_(lr)
             self.optimizer.step()
         else:
-            self.params.sub_(cost_gradient, alpha=lr)
-        self.generation += 1
+            direction = maths.unit_rms(gradient) if options.optimizer == "normalized" else gradient
+            self.params.addcmul_(direction, self.sigma_scale, value=-lr)
+
+    def _growth(self, gradient: Tensor, fitness: Tensor) -> Tensor:
+        """Returns the factor by which sigma changes, by the cumulative step-size adaptation of CMA-ES.
+
+        The path is a running sum of the gradients' directions, weighted so that unrelated ones give it a root mean
+        square of 1. It is longer if they agree, and shorter if each step undoes the last. Where all members tie, the
+        perturbations are too small to change anything.
+        """
+        selected = 0.3 * len(fitness)  # about how many members the utilities favour
+        rate = (selected + 2) / (len(gradient) + selected + 5)
+        self._path.mul_(1 - rate).add_(maths.unit_rms(gradient), alpha=math.sqrt(rate * (2 - rate)))
+        excess = self._path.norm() / math.sqrt(len(gradient)) - 1
+        return torch.where((fitness == fitness[0]).all(), _GROWTH_ON_TIES, (excess * (rate / (1 + rate))).exp())
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns what the search holds besides `params` and `sigma_scale`."""
+        return {"optimizer": self.optimizer.state_dict(), "path": self._path, "generation": self.generation}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.optimizer.load_state_dict(state["optimizer"])
+        self._path.copy_(state["path"])
+        self.generation = state["generation"]

@@ -161,15 +161,14 @@ class PoolEnv(HostEnv):
         self._life_loss = request.life_loss
         self.time_limit = self._cut_at = request.time_limit
         self.pool: Any = None
-        self._paired = False
+        self._same_seed = 1
         self._lives: np.ndarray | None = None
 
-    def _build(self, paired: bool) -> None:
+    def _build(self, same_seed: int) -> None:
         """Makes a new pool, which is the only way to reseed."""
-        envpool, self._seed, self._paired = library(), derive(self._seed, "pool"), paired
+        envpool, self._seed, self._same_seed = library(), derive(self._seed, "pool"), same_seed
         assert envpool
-        env_seeds = seeds(self._seed, "envs", self.num_envs)
-        env_seeds = env_seeds.repeat(2)[: self.num_envs] if paired else env_seeds
+        env_seeds = seeds(self._seed, "envs", self.num_envs)[np.arange(self.num_envs) // same_seed]
         with _quiet():
             self.pool = envpool.make_gymnasium(self._task, seed=env_seeds.tolist(), **self._kwargs)
             self.pool.observation_space, self.pool.action_space  # noqa: B018  Built on first use.
@@ -188,13 +187,14 @@ class PoolEnv(HostEnv):
     def _read_info(self, info: dict[str, Any], done: np.ndarray) -> Any:
         return self._note_info(done, lambda ended: infos.batch_values(info, self.info_keys, ended), info)
 
-    def reset(self, paired: bool = False, again: bool = False) -> Tensor:
-        if self.pool is None or paired != self._paired:
-            self._build(paired)
+    def reset(self, same_seed: int = 1, again: bool = False) -> Tensor:
+        if self.pool is None or same_seed != self._same_seed:
+            self._build(same_seed)
         raw, info = self.pool.reset()
         view = self._read(raw, info)
-        if paired and not np.array_equal(view.obs[:-1:2], view.obs[1::2]):  # envs that draw as they step drift apart
-            self._build(paired)
+        leaders = np.arange(self.num_envs) // same_seed * same_seed
+        if same_seed > 1 and not np.array_equal(view.obs, view.obs[leaders]):  # envs that draw as they step drift apart
+            self._build(same_seed)
             raw, info = self.pool.reset()
             view = self._read(raw, info)
         self._lives = info.get("lives") if self._life_loss else None
@@ -239,7 +239,7 @@ class PoolEnv(HostEnv):
 
     def resume_at(self, steps: int) -> None:
         super().resume_at(steps)
-        self._build(self._paired)
+        self._build(self._same_seed)
 
     def close(self) -> None:
         self.pool = None  # its threads end with the last reference, not with its `close`

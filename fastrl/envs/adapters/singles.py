@@ -36,8 +36,8 @@ class GymnasiumEnv(HostEnv):
         masks = np.array([nothing if view.mask is None else view.mask for view in views])
         return View(obs, self.spec.encode_mask(masks, len(views), check=False))
 
-    def reset(self, paired: bool = False, again: bool = False) -> Tensor:
-        each = seeds(self._reset_seed(again), "envs", self.num_envs).repeat(2 if paired else 1)[: self.num_envs]
+    def reset(self, same_seed: int = 1, again: bool = False) -> Tensor:
+        each = seeds(self._reset_seed(again), "envs", self.num_envs)[np.arange(self.num_envs) // same_seed]
         with self._blame():
             view = self._stack(self._call("reset", self._all, each.tolist()))
             unused = self.spec.action_groups and not self.spec.masked and self._call("offers_mask", [0], [None])[0]

@@ -110,10 +110,10 @@ class VectorAdapter(HostEnv):
         self._offers_mask = bool(self._mask_method) or not (self.spec.mask_in(raw) is _mask_in_info(info) is None)
         return view
 
-    def reset(self, paired: bool = False, again: bool = False) -> Tensor:
+    def reset(self, same_seed: int = 1, again: bool = False) -> Tensor:
         seed: Any = self._reset_seed(again)
         if of_single_envs(self.envs):  # others take one seed for all
-            seed = seeds(seed, "envs", self.num_envs).repeat(2 if paired else 1)[: self.num_envs].tolist()
+            seed = seeds(seed, "envs", self.num_envs)[np.arange(self.num_envs) // same_seed].tolist()
         with self._blame():
             view = self._reset(seed)
         if self._offers_mask and self.spec.action_groups and not self.spec.masked:
