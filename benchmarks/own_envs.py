@@ -94,9 +94,7 @@ def startup(_):
                 subprocess.run(command, cwd=folder, check=True, env=os.environ | {"PYTHONPATH": str(ROOT)})
                 samples.append(time.perf_counter() - start)
     built_in, edited, unchanged = map(median, seconds.values())
-    print(
-        f"Start-up beyond {built_in:.2f} s: {edited - built_in:+.2f} s after an edit, {unchanged - built_in:+.2f} s else"
-    )
+    print(f"Start-up beyond {built_in:.2f} s: {edited - built_in:+.2f} s edited, {unchanged - built_in:+.2f} s not")
 
 
 def collection(_):

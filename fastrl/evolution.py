@@ -55,7 +55,7 @@ class EvolutionStrategy:
         lr_decay: float = 1.0,
         adaptive_sigma: bool = False,
     ) -> None:
-        given = {"population": population, "sigma": sigma, "lr": lr, "seed": seed}
+        given: dict[str, Any] = {"population": population, "sigma": sigma, "lr": lr, "seed": seed}
         given |= {"optimizer": optimizer, "shaping": shaping, "lr_decay": lr_decay, "adaptive_sigma": adaptive_sigma}
         self._settings = options.check(given, EsOptions, RunOptions)
         chosen = options.build(EsOptions, self._settings)

@@ -106,9 +106,9 @@ def _argsort_uniform(keys: np.ndarray, ends: np.ndarray, order: np.ndarray) -> N
     for bucket in range(count):
         ends[bucket + 1] += ends[bucket]
     for i in range(count):
-        bucket = np.uint64(keys[i] * count >> 31)
-        order[np.uint64(ends[bucket])] = keys[i] << 32 | i
-        ends[bucket] += 1
+        home = np.uint64(keys[i] * count >> 31)
+        order[np.uint64(ends[home])] = keys[i] << 32 | i
+        ends[home] += 1
     for i in range(1, count):
         item, at = order[i], i
         while at and order[at - 1] > item:

@@ -31,9 +31,10 @@ def test_one_step_of_sgd_by_hand():
     np.testing.assert_allclose(search.mean, [1, 2] - 3 * noise, rtol=1e-6)
 
 
-def test_it_takes_the_steps_of_the_es_agent():
-    options = {"population": 8, "sigma": 0.2, "lr": 0.1, "seed": 5}
-    with agent_of("es", "Pendulum-v1", weight_decay=0, **options) as agent:
+@pytest.mark.parametrize(("optimizer", "adaptive"), [("adam", False), ("normalized", True)])
+def test_it_takes_the_steps_of_the_es_agent(optimizer, adaptive):
+    options = {"population": 8, "sigma": 0.2, "lr": 0.1, "seed": 5, "optimizer": optimizer, "adaptive_sigma": adaptive}
+    with agent_of("es", "Pendulum-v1", weight_decay=0, lr_halving=0, **options) as agent:
         search = EvolutionStrategy(agent.actor.model.params, **options)
         for _ in range(3):
             agent.iterate()

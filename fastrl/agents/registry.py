@@ -99,7 +99,8 @@ def require_same(name: str, agent: "str | type[Agent]", where: object) -> None:
 
 
 def _subclasses(kind: type) -> list[type]:
-    return [found for child in kind.__subclasses__() for found in (child, *_subclasses(child))]
+    children: list[type] = kind.__subclasses__()
+    return [found for child in children for found in (child, *_subclasses(child))]
 
 
 def _checked(kind: Any) -> type["Agent"]:

@@ -43,5 +43,5 @@ def with_new_options(settings: dict[str, Any], *configs: type) -> dict[str, Any]
     """Takes the settings of a `--config` file. If a run wrote it, adds the options that are newer than the file."""
     if not settings.keys() >= _IN_EVERY_SAVED_FILE:
         return settings
-    old = FIRST_OPTIONS.get(settings["agent"], _RUN.split())
+    old = {*FIRST_OPTIONS.get(settings["agent"], _RUN.split())} - {"delta_hold"}  # the earliest files lack that one
     return {name: value for name, value in completed({}, *configs).items() if name not in old} | settings

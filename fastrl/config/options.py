@@ -46,7 +46,7 @@ def option(
     """
     metadata = {"help": help, "low": low, "high": high, "above": above, "resumable": resumable or local, "local": local}
     if isinstance(default, dict | list):
-        return dataclasses.field(default_factory=functools.partial(copy.deepcopy, default), metadata=metadata)  # type: ignore[return-value]
+        return dataclasses.field(default_factory=functools.partial(copy.deepcopy, default), metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
 
 

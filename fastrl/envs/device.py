@@ -112,7 +112,7 @@ class DeviceEnv(StreamedEnv):
         self.elapsed.add_(1)
         for buffer, value in ((step.reward, reward), (step.terminated, terminated)):
             _ = buffer.copy_(value) if isinstance(value, Tensor) else buffer.fill_(value)
-        step.done.copy_(step.terminated | (self.elapsed >= self.time_limit))
+        step.done.copy_(step.terminated | (self.elapsed >= self.time_limit) if self.time_limit else step.terminated)
         self._observe(step.final_obs)
         self._begin_where(step.done)
         self._observe(step.obs)

@@ -99,8 +99,8 @@ def box_shape(leaf: Layout) -> tuple[int, ...]:
 
 
 def is_image(leaf: Layout) -> bool:
-    """Returns whether a part of a Dict is a picture that convolutions can read."""
-    return bool(leaf.get("pixels")) and min(box_shape(leaf)[1:]) >= 3
+    """Returns whether a part of a Dict is a picture large enough for convolutions to pay."""
+    return bool(leaf.get("pixels")) and min(box_shape(leaf)[1:]) >= 8
 
 
 def to_numpy(value: Any) -> np.ndarray:

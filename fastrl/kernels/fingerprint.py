@@ -52,7 +52,8 @@ class _Walk:
                 yield from self.value(item, names)
         elif isinstance(value, types.CodeType):
             yield from (value.co_code, repr((value.co_names, value.co_varnames, value.co_argcount)))
-            yield from [repr((value.co_filename, value.co_firstlineno)), value.co_linetable] if self._lines else []
+            if self._lines:
+                yield from (repr((value.co_filename, value.co_firstlineno)), value.co_linetable)
             yield from self.value(value.co_consts, ())
         else:
             yield from self._object(value, names)

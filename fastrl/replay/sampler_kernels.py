@@ -36,7 +36,7 @@ class SamplerArrays(NamedTuple):
         """The result is live, and valid for as long as the sampler is."""
         kinds = {uniform.UniformSampler: _UNIFORM, sum_tree.ProportionalSampler: _PROPORTIONAL}
         interface: Any = sampler._rng.bit_generator.ctypes
-        generator = (ctypes.cast(interface.next_double, ctypes.c_void_p).value, interface.state_address)
+        generator = (ctypes.cast(interface.next_double, ctypes.c_void_p).value or 0, interface.state_address)
         arrays = {name: vars(sampler)[f"_{name}"] for name in cls._field_defaults if f"_{name}" in vars(sampler)}
         auto_sort = getattr(sampler, "_auto_sort", False)
         return cls(kinds.get(type(sampler), _RANK), sampler.alpha, auto_sort, sampler._counters, generator, **arrays)

@@ -30,7 +30,7 @@ class _Packer:
         if isinstance(value, Tensor):
             return {"$tensor": self._add(value, key)}
         if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-            return {"$ndarray": self._add(torch.from_numpy(np.require(value, requirements="CW")), key)}
+            return {"$ndarray": self._add(torch.from_numpy(np.require(value, requirements=("C", "W"))), key)}
         if isinstance(value, dict):
             items = {name: self.pack(item, f"{key}/{name}" if key else str(name)) for name, item in value.items()}
             if all(isinstance(name, str) and name not in _TAGS for name in items):

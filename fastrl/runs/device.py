@@ -45,7 +45,8 @@ def choose(settings: Settings, threads: int, ranks: Ranks) -> tuple[torch.device
             gpu, why = False, "another rank does"
         device = torch.device("cuda" if gpu else "cpu")
     if device.type != "cuda" and (option := needs_gpu(settings)):
-        raise UsageError(f"{option} needs a GPU, and this run is on the CPU, because {why}. Turn it off, or use a GPU.")
+        remedy = "Turn it off, or use a GPU with --device cuda"
+        raise UsageError(f"{option} needs a GPU, and this run is on the CPU, because {why}. {remedy}.")
     name = "GPU" if device.type == "cuda" else "CPU"
     return device, f"Using the {name}, because {why}." if settings.run.device == "auto" else ""
 

@@ -194,7 +194,7 @@ def find_env(
 
     It reports the keys `info`, or else those of the run.
     """
-    settings = policy.settings | ({"info": info} if info else {})
+    settings: dict[str, Any] = policy.settings | ({"info": info} if info else {})
     saved_env, kwargs = evaluated_env(settings)
     if env is None and not holds_code(saved_env):
         consent.require_env(saved_env, "env", earlier.from_first_version(settings), "this run")

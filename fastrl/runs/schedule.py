@@ -34,12 +34,12 @@ def costs_of(settings: Settings, on_gpu: bool) -> Costs:
     source = settings.eval_source
     images = source.spec.kind not in ("vector", "grid")
     physics = not source.spec.action_groups and source.spec.shape[0] >= 5
-    step = {
+    cheapest, dearest = {
         "native": (3, 100) if images else (0.05, 3 if source.spec.kind == "vector" else 10),
         "envpool": (200, 500) if images else (10, 300) if physics else (3, 100),
     }.get(source.backend, (10, 2000))
     learning = {"es": 0, "ppo": 0.7, "trpo": 1}.get(settings.agent, 2.5)
-    return Costs(400 if images or on_gpu else 100, *step, learning * (40 if images else 1))
+    return Costs(400 if images or on_gpu else 100, cheapest, dearest, learning * (40 if images else 1))
 
 
 def episodes_at_once(settings: Settings) -> int:

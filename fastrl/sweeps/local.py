@@ -31,7 +31,7 @@ def run(
 ) -> Iterator[tuple[Job, str | None]]:
     """Yields each job as it ends, with its error. Once `stopping`, those that are running save and no more start."""
     waiting, idle, told = collections.deque(jobs), list[_Worker](), False
-    cards = _cards(at_once) if any(job.gpu for job in jobs) else [None] * at_once  # of the workers still to start
+    cards: list[Any] = _cards(at_once) if any(job.gpu for job in jobs) else [None] * at_once  # of workers to start
     busy: dict[Any, tuple[_Worker, Job]] = {}
     try:
         while busy or (waiting and not stopping()):

@@ -104,7 +104,7 @@ def test_a_step_cost_changes_the_ranking_and_not_the_report():
 
 
 def test_sgd_decays_its_rate_and_the_weights():
-    options = {"optimizer": "sgd", "lr": 0.5, "lr_decay": 0.5, "weight_decay": 1, "population": 2}
+    options = {"optimizer": "sgd", "lr": 0.5, "lr_decay": 0.5, "weight_decay": 1, "population": 2, "sigma": 0.1}
     start, end = (evolve(Counter, generations, **options).actor.model.params for generations in (0, 2))
     torch.testing.assert_close(end, start * 0.5 * 0.75)
 

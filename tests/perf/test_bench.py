@@ -35,7 +35,7 @@ def test_the_default_set_covers_every_part(capsys):
 def test_cases_that_cannot_run_are_skipped_with_the_reason(capsys, monkeypatch):
     monkeypatch.setattr(pool, "library", lambda: None)
     report = bench(capsys, "--env MountainCarContinuous-v0 env dqn update/trpo")
-    assert [result["case"] for result in report["results"]] == ["env/gymnasium", "update/trpo"]
+    assert [result["case"] for result in report["results"]] == ["env/native", "env/gymnasium", "update/trpo"]
     assert "not installed" in report["skipped"]["env/envpool"] and "continuous" in report["skipped"]["loop/dqn"]
 
 

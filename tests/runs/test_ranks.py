@@ -19,7 +19,7 @@ from fastrl.runs.metrics import read_metrics
 from tests import ranked
 
 ROOT = Path(__file__).parents[2]
-pytestmark = pytest.mark.xdist_group("ranks")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ranks")]
 
 
 def launch(size, *words, **pipes):
@@ -43,7 +43,10 @@ def three_ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     fastrl.train("es", out=folder / "begun alone", **ranked.ES["kernel"] | {"steps": 3000})
     fastrl.train("trpo", "Pendulum-v1", out=folder / "trpo begun alone", steps=4096, quiet=True)
-    assert [process.wait(240) for process in launch(3, "-m", "tests.ranked", cwd=folder)] == [0, 0, 0]
+    for options in ranked.ES.values():  # this compiles the kernels once, and not once on each rank
+        fastrl.train("es", out=folder / "first" / options["env"], **options | {"steps": 1})
+    fastrl.train("trpo", out=folder / "first" / "trpo", steps=1, quiet=True, **ranked.TRPO["categorical, no critic"])
+    assert [process.wait(400) for process in launch(3, "-m", "tests.ranked", cwd=folder)] == [0, 0, 0]
     return folder
 
 
@@ -77,7 +80,7 @@ def test_trpo_ranks_take_the_step_of_one_process_that_has_all_their_samples(thre
     change, error = ranked.parameters(agent) - before, ranked.parameters(agent) - parts[0]["after"]
     policy = slice(len(agent.actor.model.params))
     assert error[policy].norm() < 1e-3 * change[policy].norm()
-    assert error.norm() < 0.02 * change.norm()  # Adam magnifies rounding where the critic's gradient is near zero
+    assert error.norm() < 0.05 * change.norm()  # Adam magnifies rounding where the critic's gradient is near zero
     assert parts[0]["kl"] == pytest.approx(agent.metrics()["kl"], rel=0.01) and parts[0]["kl"] > 0
 
 

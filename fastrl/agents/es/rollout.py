@@ -127,7 +127,7 @@ class KernelRollout(Rollout):
 
     def prepare(self) -> None:
         threads = min(self.context.backend.threads, self.search.chunk_pairs)
-        self._envs = self.context.make_env(_ROWS_APART * (threads - 1) + 2)
+        self._envs: Any = self.context.make_env(_ROWS_APART * (threads - 1) + 2)
         self._players = [
             episode_kernel.Player.of(self._arrays, _ROWS_APART * thread, self.actor.normalizes)
             for thread in range(threads)

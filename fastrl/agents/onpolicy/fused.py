@@ -194,7 +194,7 @@ class FusedCollector(KernelCollector):
         _log_episodes(envs, arrays.reward[:steps], arrays.done, self._info)
         env.steps += steps * env.num_envs
         if self.phases.timed:
-            self.phases.split(dict(zip(_PHASES, sum(laps).tolist(), strict=False)))
+            self.phases.split(dict(zip(_PHASES, np.sum(laps, 0).tolist(), strict=False)))
         if steps < len(draws):
             env.raise_fault()
 

@@ -50,7 +50,7 @@ def _advantages(
 ) -> np.ndarray:
     sums = np.empty(reward.shape, np.float32)
     for t in range(len(sums) - 1, -1, -1):
-        for env in range(sums.shape[1]):
+        for env in range(reward.shape[1]):
             ended = terminated[t, env]
             sums[t, env] = reward[t, env] + (np.float32(0) if ended else gamma * next_value[t, env]) - value[t, env]
             if t + 1 < len(sums) and not (ended or done[t, env]):

@@ -79,7 +79,7 @@ class GymnasiumSource(EnvSource):
                 raise UsageError(f"{name} needs an observation_space and an action_space.")
             self.fixed_size = 1 if options.single_instance else None
             self._own_limit = conventions.attribute(env, "_max_episode_steps")  # that of a TimeLimit wrapper
-        super().__init__(Spec.of(name, *spaces, stack=stack, options=options), options, notices)
+        super().__init__(Spec.of(name, spaces[0], spaces[1], stack, options), options, notices)
         _warn_of_learning_wrappers(env, notices)
         if self._batched and type(env) is not SyncVectorEnv:
             self._conventions = found = conventions.conventions_of(env, self._first_obs(env))
