@@ -151,8 +151,8 @@ def pack(actor: ActorArrays, weights: ndarray, noise: ndarray, scale: f32) -> No
         if _is_narrow(inputs, outputs):
             for j in range(outputs):
                 for k in range(inputs):
-                    i = np.uint64(at + k * outputs + j)
-                    weights[np.uint64(at + j * inputs + k)] = params[i] + scale * noise[i]
+                    source = np.uint64(at + k * outputs + j)
+                    weights[np.uint64(at + j * inputs + k)] = params[source] + scale * noise[source]
 
 
 @inline
