@@ -2,13 +2,17 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint examples docs generated suite floors wheel peers jax-peers gpu
+.PHONY: demo test slow lint examples docs generated suite floors wheel peers jax-peers gpu
 
 demo: $(VENV)/.dev
 	$(BIN)/fastrl train bootdqn --env Fruit-v0 --target-return 0.95
 
 test: $(VENV)/.dev
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses 2 --dist loadgroup -p no:benchmark
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses 2 --dist loadgroup -p no:benchmark -m "not slow"
+
+# The tests that start several processes or a cluster, or that trace whole graphs.
+slow: $(VENV)/.dev
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses 2 --dist loadgroup -p no:benchmark -m slow
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

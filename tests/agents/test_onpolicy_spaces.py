@@ -122,14 +122,14 @@ def test_continuous_samples_are_in_the_envs_units():
 class Glance(gymnasium.Env):
     """One step. The answer is the side of the picture that is lit, swapped if a large number says so."""
 
-    observation_space = spaces.Dict(picture=spaces.Box(0, 255, (6, 6, 1), np.uint8), swap=spaces.Box(0, 2000, (1,)))
+    observation_space = spaces.Dict(picture=spaces.Box(0, 255, (8, 8, 1), np.uint8), swap=spaces.Box(0, 2000, (1,)))
     action_space = spaces.Discrete(2)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         side, swap = self.np_random.integers(2, size=2)
-        self.obs = {"picture": np.zeros((6, 6, 1), np.uint8), "swap": np.float32([1000 + 100 * swap])}
-        self.obs["picture"][:, 3 * side : 3 * side + 3], self.answer = 255, side ^ swap
+        self.obs = {"picture": np.zeros((8, 8, 1), np.uint8), "swap": np.float32([1000 + 100 * swap])}
+        self.obs["picture"][:, 4 * side : 4 * side + 4], self.answer = 255, side ^ swap
         return self.obs, {}
 
     def step(self, action):

@@ -102,6 +102,7 @@ def test_captured_functions_run_on_the_meta_device(as_on_a_gpu, monkeypatch, nam
         assert all(leaf.is_meta for leaf in tree_leaves(outputs) if isinstance(leaf, torch.Tensor))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ALL_CASES)
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="older versions cannot trace through gradients")
 def test_captured_functions_trace_as_whole_graphs(as_on_a_gpu, name):

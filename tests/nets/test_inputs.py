@@ -35,7 +35,7 @@ def test_normalizer_matches_statistics_of_everything_seen(either_path):
 
 @pytest.mark.parametrize("numbers", [{"speed": spaces.Box(0, 99, (2,))}, {}])
 def test_mixed_observations_are_unpacked_and_only_their_numbers_normalised(numbers):
-    pictures = {"map": spaces.Box(0, 255, (1, 5, 5), np.uint8), "view": spaces.Box(0, 255, (3, 36, 36), np.uint8)}
+    pictures = {"map": spaces.Box(0, 255, (1, 8, 8), np.uint8), "view": spaces.Box(0, 255, (3, 36, 36), np.uint8)}
     space = spaces.Dict(numbers | pictures, seed=0)
     spec = Spec.of("toy", space, spaces.Discrete(2), options=EnvOptions(dict_images="encode"))
     raw = spec.batch([space.sample() for _ in range(6)])[0]

@@ -187,6 +187,7 @@ fastrl.resume("run", threads=1, quiet=True)
 """
 
 
+@pytest.mark.slow
 def test_a_run_killed_at_24_moments_ends_as_if_it_never_was():
     subprocess.run([sys.executable, "-c", KILLED_AGAIN_AND_AGAIN], check=True, timeout=200)
     assert same_policy("run", "whole") and read_metrics(Path("run"))["env_steps"] == list(range(80, 48_001, 80))

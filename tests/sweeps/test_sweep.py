@@ -110,6 +110,7 @@ def test_ctrl_c_saves_the_running_job_and_resume_finishes_the_sweep():
     assert read_metrics(Path("s/seed-0"))["env_steps"] == list(range(2048, total + 1, 2048))
 
 
+@pytest.mark.slow
 def test_on_ray_folders_come_back_when_stopped_and_go_out_again_to_resume(monkeypatch):
     ray = pytest.importorskip("ray")
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
