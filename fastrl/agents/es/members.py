@@ -221,8 +221,8 @@ def choose(actor: ActorArrays, scratch: ndarray, slot: int, masks: ndarray, acti
     for group in range(len(actor.groups)):
         best, highest = 0, f32(-np.inf)
         for choice in range(actor.groups[group]):
-            i = np.uint64(start + choice)
-            score = f32(-np.inf) if masks.shape[1] and not masks[at, i] else out[i]
+            column = np.uint64(start + choice)
+            score = f32(-np.inf) if masks.shape[1] and not masks[at, column] else out[column]
             best = choice if score > highest else best
             highest = score if score > highest else highest
         actions[at, group] = best
