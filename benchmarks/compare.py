@@ -14,6 +14,8 @@ import time
 from pathlib import Path
 from statistics import median
 
+import torch
+
 from benchmarks.contests import CONTESTS, RELEASE, TABLES
 from benchmarks.worker import ROOT, Worker
 from fastrl.backend import machine
@@ -72,7 +74,8 @@ def measure(sides, jax_python):
 
 def _save(new):
     """Returns {CPU: {side: samples}} with the new ones. A ratio is only ever taken within one kind of CPU."""
-    results, cpu = json.loads(RESULTS.read_text()), machine.hardware(machine.CPU)["cpu"]
+    results = json.loads(RESULTS.read_text())
+    cpu = f"{machine.hardware(machine.CPU)['cpu']}, {torch.backends.cpu.get_cpu_capability()}"  # names are not unique
     if new:
         rounded = {key: [float(f"{sample:.4g}") for sample in samples] for key, samples in new.items()}
         results[cpu] = results.pop(cpu, {}) | rounded  # the latest goes last

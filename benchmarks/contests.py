@@ -124,7 +124,7 @@ def first_update(agent, env, label=None):
 _DQN = {
     "agent": "dqn", "env": "CartPole-v1", "score": 475, "hidden": (64, 64), "dueling": True, "double": True,
     "n_step": 1, "replay": "uniform", "capacity": 8000, "warmup_steps": 1000, "num_envs": 16, "batch_size": 64,
-    "replay_ratio": 8, "precision": "float32",
+    "replay_ratio": 8, "precision": "float32", "loss": "squared",
 }
 _PPO = learning(
     "rates", agent="ppo", env="Pendulum-v1", steps=1_000_000, score=-200, eval_every=100_000, hidden=(64, 64),
