@@ -167,7 +167,7 @@ def activate(x: np.ndarray, kind: int) -> None:
     """Applies an activation to a flat array, in place."""
     if kind == RELU:
         for i in range(len(x)):
-            x[i] = f32(0) if x[i] < 0 else x[i]
+            x[i] *= f32(x[i] > 0)  # LLVM would turn a choice into a masked store, which is slow without AVX-512
     elif kind == TANH:
         for i in range(len(x)):
             x[i] = tanh(x[i])
@@ -182,7 +182,7 @@ def scale_by_slope(signal: np.ndarray, y: np.ndarray, kind: int) -> None:
     """Multiplies a flat array by an activation's derivative, found from its outputs `y`."""
     if kind == RELU:
         for i in range(len(y)):
-            signal[i] = signal[i] if y[i] > 0 else f32(0)
+            signal[i] *= f32(y[i] > 0)
     elif kind == TANH:
         for i in range(len(y)):
             signal[i] *= f32(1) - y[i] * y[i]

@@ -73,8 +73,15 @@ class Emitter:
         return self.call(f"llvm.masked.load.v{lanes}f32.p0", zeros.type, *window, zeros)
 
     def store(self, matrix: Any, row: Any, column: Any, count: Any, vector: Any) -> None:
-        window = self._window(matrix, row, column, count, vector.type.count)
-        self.call(f"llvm.masked.store.v{vector.type.count}f32.p0", ir.VoidType(), vector, *window)
+        builder, lanes = self._builder, vector.type.count
+        window = self._window(matrix, row, column, count, lanes)
+        # Without AVX-512 a masked store takes many times as long as a plain one, most of all on AMD's CPUs.
+        whole = cgutils.false_bit if _AVX512 else builder.icmp_signed(">=", count, count.type(lanes))
+        with builder.if_else(whole) as (plain, masked):
+            with plain:
+                builder.store(vector, window[0], align=4)
+            with masked:
+                self.call(f"llvm.masked.store.v{lanes}f32.p0", ir.VoidType(), vector, *window)
 
     def _window(self, matrix: Any, row: Any, column: Any, count: Any, lanes: int) -> tuple[Any, Any, Any]:
         """Returns the address of `matrix[row, column]`, its alignment, and the mask of the first `count` lanes."""
