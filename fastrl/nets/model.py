@@ -71,8 +71,9 @@ class Model:
 
     def backward(self, grad_out: Tensor) -> None:
         """Sets `grad` to J' grad_out, where J is the Jacobian of the last `forward`."""
-        weights = list(self.weights.values())
-        grads = torch.autograd.grad(self._out, weights, grad_out, retain_graph=True, materialize_grads=True)
+        with torch.enable_grad():  # given `grad_out` itself, torch would spend up to a second on importing sympy
+            total = torch.dot(self._out.flatten(), grad_out.flatten())
+        grads = torch.autograd.grad(total, list(self.weights.values()), retain_graph=True, materialize_grads=True)
         torch._foreach_copy_(self._grads, grads)
 
     def jvp(self, direction: Tensor) -> Tensor:
