@@ -14,14 +14,28 @@ if TYPE_CHECKING:
 Settings = dict[str, Any]
 
 # fmt: off
+# A long window spreads the first rewards quickly, and a short one leaves less of the old policy's bias later.
 VECTORS = preset(
     QOptions,
-    n_step=8, lr=3e-3, target_every=128, epsilon_steps=3000, num_envs=16,
-    normalize=True, default_steps=100_000, eval_every=2000, report_every=500,
+    loss="squared", scale_rewards=True, epsilon_waits=True, normalize=True, gamma=0.995, n_step_start=8, n_step=3,
+    lr=3e-3, lr_halving=100_000, capacity=15_000, target_every=128, epsilon_steps=3000, num_envs=16,
+    default_steps=100_000, eval_every=2000, report_every=500,
+)
+# Adam moves an output in proportion to the number of inputs, so many of them need a lower rate.
+LONG_VECTORS = VECTORS | preset(
+    QOptions,
+    gamma=0.99, n_step_start=10, horizon_steps=30_000, lr=1e-3, lr_halving=0, capacity=100_000, target_every=500,
+    epsilon_steps=10_000, epsilon_end=0.03,
+)
+# One-hot states share nothing, so each must be explored and remembered.
+STATES = VECTORS | preset(
+    QOptions,
+    gamma=0.99, n_step_start=3, n_step=1, horizon_steps=10_000, replay="uniform", lr=2e-3, lr_halving=50_000,
+    capacity=50_000, target_every=256, epsilon_steps=20_000, epsilon_end=0.1, default_steps=200_000,
 )
 GRIDS = preset(
     QOptions,
-    gamma=0.9, n_step=5, lr=3e-3, replay="uniform", capacity=20_000, warmup_steps=256,
+    normalize=True, gamma=0.9, n_step=5, lr=3e-3, replay="uniform", capacity=20_000, warmup_steps=256,
     target_every=128, epsilon_steps=2000, replay_ratio=3.0, num_envs=32, default_steps=20_000,
     eval_every=256, eval_episodes=200, report_every=256,
 )
@@ -32,8 +46,18 @@ IMAGES = preset(
     num_envs=32, default_steps=1_000_000, eval_every=25_000, report_every=5000,
 )
 ATARI = IMAGES | preset(QOptions, clip_rewards=True, life_loss=True, replay="uniform")
-MIXED = VECTORS | preset(QOptions, lr=1e-3, n_step=3, replay_ratio=4.0, capacity=50_000, target_every=256)
-TUNED = {"vector": VECTORS, "grid": GRIDS, "image": IMAGES, "atari": ATARI, "mixed": MIXED}
+MIXED = LONG_VECTORS | preset(
+    QOptions, n_step_start=0, replay_ratio=4.0, capacity=50_000, target_every=256, epsilon_steps=3000
+)
+TUNED = {"grid": GRIDS, "image": IMAGES, "atari": ATARI, "mixed": MIXED}
+
+# What `--preset wide` changes in those, to keep a GPU busy. Uniform replay needs no sampler on the host.
+WIDE = preset(
+    QOptions,
+    num_envs=1024, batch_size=1024, replay_ratio=4.0, replay="uniform", capacity=300_000, warmup_steps=20_000,
+    target_every=4096, epsilon_steps=100_000, horizon_steps=2_000_000, lr_halving=2_000_000,
+    default_steps=5_000_000, eval_every=65_536, report_every=65_536,
+)
 
 # What bootdqn changes in those.
 ENSEMBLE = preset(QOptions, heads=5, prior_scale=1.0, replay="uniform")
@@ -45,12 +69,13 @@ ENSEMBLE_FOR = {
 ENSEMBLE_FOR_TABLES = preset(
     QOptions,
     heads=20, separate=True, hidden=(32,), prior_scale=5.0, dueling=False, n_step=1, double=False,
-    loss="squared", target_every=32, warmup_steps=128, replay_ratio=16.0, epsilon_start=0.0,
-    epsilon_end=0.0, normalize=False, num_envs=8, eval_every=1000,
+    n_step_start=0, lr=3e-3, lr_halving=0, target_every=32, warmup_steps=128, replay_ratio=16.0,
+    epsilon_start=0.0, epsilon_end=0.0, normalize=False, num_envs=8, eval_every=1000,
 )
 # fmt: on
 
 WIDTHS = {"fruit": (100,), "nature": (512,), "compact": (256,), "mixed": (128,)}  # of the layer after each torso
+_LONG = 64  # numbers in an observation
 
 
 def for_dqn(spec: "Spec", given: Settings) -> Settings:
@@ -58,23 +83,36 @@ def for_dqn(spec: "Spec", given: Settings) -> Settings:
     if given.get("preset") == "classic":
         sorting = {"sort_every": max(1, given.get("capacity", classic.DQN["capacity"]) // 2)}
         return _completed(classic.DQN | sorting, spec, given)
-    return _completed(TUNED[spec.kind], spec, given)
+    return _completed(_tuned(spec), spec, given)
 
 
 def for_bootdqn(spec: "Spec", given: Settings) -> Settings:
     """Returns the settings of `bootdqn` for an env, of which those that the user has `given` will then replace some."""
     if given.get("preset") == "classic":
         return _completed(classic.DEEP_SEA if spec.name.endswith("DeepSea-v0") else classic.BOOTDQN, spec, given)
-    is_table = spec.kind == "vector" and math.prod(spec.shape) >= 64
+    is_table = spec.kind == "vector" and math.prod(spec.shape) >= _LONG
     changes = ENSEMBLE_FOR_TABLES if is_table else ENSEMBLE_FOR.get(spec.kind, {})
-    return _completed(TUNED[spec.kind] | ENSEMBLE | changes, spec, given)
+    return _completed(_tuned(spec) | ENSEMBLE | changes, spec, given)
+
+
+def _tuned(spec: "Spec") -> Settings:
+    if spec.kind != "vector":
+        return TUNED[spec.kind]
+    if spec.observations["type"] == "discrete":
+        return STATES
+    return LONG_VECTORS if math.prod(spec.shape) >= _LONG else VECTORS
 
 
 def _completed(settings: Settings, spec: "Spec", given: Settings) -> Settings:
     if not spec.discrete:
         kind = "MultiDiscrete or MultiBinary" if spec.multi_discrete else "continuous"
         raise UsageError(f"{spec.name} has {kind} actions, and Q-learning needs discrete ones. Use ppo, trpo or es.")
+    if given.get("preset") == "wide":
+        settings = settings | WIDE
     settings = settings | _network(spec, given) | _making_way(given)
+    room = max(given.get("warmup_steps", 0), 50 * given.get("batch_size", 0), 100 * given.get("num_envs", 0))
+    if given.get("preset") != "classic":
+        settings["capacity"] = max(settings["capacity"], min(room, 100_000))
     return settings | (classic.RANK_EXPONENTS if (settings | given).get("replay") == "rank" else {})
 
 
@@ -82,6 +120,9 @@ def _network(spec: "Spec", given: Settings) -> Settings:
     """Returns the network that suits the observations, and the settings that go with it or with the one given."""
     is_classic = given.get("preset") == "classic"
     usual = {"vector": "mlp", "mixed": "mixed"}.get(spec.kind)
+    # On a small grid an MLP scores far sooner. There, `hidden` and bf16 are settings of the convolutional network.
+    if spec.kind == "grid" and not (is_classic or "hidden" in given or given.get("precision") == "bf16"):
+        usual = "mlp"
     net = given.get("net", usual or ("fruit" if min(spec.shape[1:]) < 36 else "nature" if is_classic else "compact"))
     if net == "mlp":
         return {"net": net}

@@ -15,6 +15,7 @@ _preset = functools.partial(preset, PpoOptions, report_every=1)
 TUNED = _preset(epochs=5, minibatch=128, lr=2e-3, lr_hold=100_000)
 COSTLY = _preset(epochs=10, lr=5e-4, lr_hold=200_000)
 PIXELS = _preset(activation="relu", batch_steps=1024, epochs=4, minibatch=256, lr=5e-4, lr_hold=0)
+WIDE = shared.WIDE | _preset(epochs=4, minibatch=4096, lr_hold=5_000_000)
 
 # The paper's settings for MuJoCo (its table 3), with the gradient clip of Stable-Baselines3, whose defaults they are.
 # The critic follows the policy's epochs, minibatch and learning rate.
@@ -76,4 +77,4 @@ def defaults(spec: "Spec", given: dict[str, Any]) -> dict[str, Any]:
         settings |= PIXELS
     elif shared.has_costly_steps(given):
         settings |= COSTLY
-    return settings
+    return settings | WIDE if given.get("preset") == "wide" else settings

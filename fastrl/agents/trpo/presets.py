@@ -16,6 +16,7 @@ _preset = functools.partial(preset, TrpoOptions, report_every=1)
 TUNED = _preset(delta_hold=200_000)
 COSTLY = _preset(cg_iterations=15, cg_damping=0.05)
 PIXELS = _preset(fisher_fraction=0.1)
+WIDE = shared.WIDE | _preset(critic_batch=4096, critic_epochs=4, fisher_fraction=0.1, delta_hold=5_000_000)
 
 CLASSIC = _preset(
     hidden=(64, 64),
@@ -65,4 +66,4 @@ def defaults(spec: "Spec", given: dict[str, Any]) -> dict[str, Any]:
         settings |= PIXELS
     elif shared.has_costly_steps(given):
         settings |= COSTLY
-    return settings
+    return settings | WIDE if given.get("preset") == "wide" else settings
