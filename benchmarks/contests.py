@@ -160,8 +160,9 @@ TABLES = {
         first_update("bootdqn", "Fruit-v0"),
     ],
     "score": [
-        solo("fruit", "bootdqn", "Fruit-v0", 0.95, 5, 60, 50)._replace(
-            other=peer("plain torch", "plain.fruit_seconds", seeds=3)),
+        *(solo("fruit", "bootdqn", "Fruit-v0", 0.95, 5, 60, 50, note, **options)._replace(
+            other=peer("plain torch", "plain.fruit_seconds", seeds=3))
+          for note, options in ((", with its default MLP", {}), (", with convolutions", {"net": "fruit"}))),
         race("cartpole", "dqn", "CartPole-v1", 475, 10, "SB3", "dqn_cartpole", 5, 2000),
         solo("cartpole", "dqn", "CartPole-v1", 475, 5, 60, note=", envpool, rank", backend="envpool", replay="rank"),
         *(solo(f"pong-{seed}", "dqn", "Pong-v5", 18, 1, 600, 300, f", seed {seed}", first_seed=seed)

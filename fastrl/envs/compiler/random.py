@@ -96,6 +96,10 @@ def _poisson(stream: int, counter: int, mean: float) -> tuple[int, int]:
     if mean < 30:
         count, probability = 0, math.exp(-mean)
         left = random_uniform(stream, counter) - probability
+        for term in range(1, 11):  # these take no branch, which the CPU would mostly guess wrongly
+            count += left >= 0
+            probability *= mean * (1 / term)
+            left -= probability
         while left >= 0 and count < 200:  # rounding can leave a remainder that no term uses up
             count += 1
             probability *= mean / count

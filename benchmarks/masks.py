@@ -1,0 +1,92 @@
+"""Measures action masks on examples/scheduling.py: python -m benchmarks.masks [ROW ...]
+
+The row `peer` needs `make peers`.
+"""
+
+import argparse
+import tempfile
+import time
+from statistics import median
+
+import numpy as np
+
+import fastrl
+from examples.scheduling import Scheduling, random_play
+
+AGENTS = ("dqn", "bootdqn", "trpo", "ppo", "es")
+EPISODES = 2000
+
+
+class Lenient(Scheduling):
+    """Takes a finished job as a wish for the next waiting one, so that it runs with a mask and without."""
+
+    def step(self, job, rng):
+        while not self.waiting[job]:
+            job = (job + 1) % self.jobs
+        return Scheduling.step(self, job, rng)
+
+
+def _train(agent, env=Scheduling, **options):
+    with tempfile.TemporaryDirectory() as out:
+        return fastrl.train(agent, env, **{"action_mask": True, "out": out, "quiet": True} | options).summary
+
+
+def cost():
+    """Steps/s with a mask as a share of those without, in nine pairs of runs that take turns."""
+    for agent in AGENTS:
+        pairs = [
+            [_train(agent, Lenient, action_mask=on, seconds=0.5, eval_every=0, seed=seed) for on in (True, False)]
+            for seed in range(9)
+        ]
+        share = median(masked["steps_per_second"] / plain["steps_per_second"] for masked, plain in pairs)
+        print(f"{agent} with a mask: {share:.0%} of its steps/s without", flush=True)
+
+
+def learning():
+    """Each agent's weighted lateness after 5 s. The env raises an error at an illegal action."""
+    print(f"Random legal play: {-random_play(EPISODES):.2f}")
+    for agent in AGENTS:
+        runs = [_train(agent, seconds=5, eval_every=0, eval_episodes=EPISODES, seed=seed) for seed in range(3)]
+        print(f"{agent} after 5 s: {-median(run['eval_return'] for run in runs):.2f}", flush=True)
+
+
+def _maskable_ppo(seed, steps):
+    """Returns the training time and the score of MaskablePPO at its defaults, on 8 envs and one thread."""
+    import torch
+    from sb3_contrib import MaskablePPO
+    from sb3_contrib.common.maskable.evaluation import evaluate_policy
+    from stable_baselines3.common.env_util import make_vec_env
+
+    torch.set_num_threads(1)
+    model = MaskablePPO(
+        "MlpPolicy", make_vec_env(lambda: fastrl.to_gymnasium(Scheduling), 8, seed), 3e-4, 256, seed=seed
+    )
+    start = time.perf_counter()
+    model.learn(steps)
+    seconds = time.perf_counter() - start
+    judge = make_vec_env(lambda: fastrl.to_gymnasium(Scheduling), 50, 10**6)
+    return seconds, evaluate_policy(model, judge, EPISODES)[0]
+
+
+def peer(steps=100_000):
+    """How long `ppo` takes to reach the median score that sb3-contrib's MaskablePPO has after these steps."""
+    seconds, score = np.median([_maskable_ppo(seed, steps) for seed in range(3)], axis=0).tolist()
+    print(f"MaskablePPO: {-score:.2f} after {steps:,} steps, in {seconds:.1f} s", flush=True)
+    runs = [_train("ppo", target_return=score, seconds=60, eval_episodes=EPISODES, seed=seed) for seed in range(5)]
+    times = sorted(run["train_seconds"] if run["reached_target"] else np.inf for run in runs)
+    print(f"ppo reaches that in {median(times):.2f} s ({times[0]:.2f} to {times[-1]:.2f})")
+
+
+def main():
+    rows = {row.__name__: row for row in (cost, learning, peer)}
+    parser = argparse.ArgumentParser(description=__doc__.partition(":")[0])
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"some of {', '.join(rows)}; by default all")
+    args = parser.parse_args()
+    if unknown := set(args.rows) - rows.keys():
+        parser.error(f"unknown rows: {', '.join(unknown)}")
+    for name in args.rows or rows:
+        rows[name]()
+
+
+if __name__ == "__main__":
+    main()
