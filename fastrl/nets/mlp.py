@@ -86,6 +86,7 @@ class MlpModel(Model):
         self.net = mlp_passes.Net(self.params.numpy(), module.table(), ACTIVATIONS.index(module.activation))
         self.outputs = int(self.net.layers[-1, mlp_passes.WIDTH])
         self._grad = self.grad.numpy()[: self.size]
+        self.call_threads = backend.threads  # for plain calls, which may come at a time when more are free
         self._untaped = [self.workspace(0)]
         self._taped: list[mlp_passes.Workspace] = []
         self._x = np.empty((0, 0), np.float32)
@@ -94,11 +95,11 @@ class MlpModel(Model):
         """Returns one thread's scratch memory, with room to record a forward pass over `rows` rows."""
         return mlp_passes.Workspace.of(self.net, rows)
 
-    def shares(self, rows: int) -> list[slice]:
+    def shares(self, rows: int, threads: int = 0) -> list[slice]:
         """Cuts the rows into one range for each thread that they can keep busy."""
         if rows * self.size < 2 * _WORK_PER_THREAD:
             return [slice(0, rows)]
-        size = -(-rows // (self.backend.threads * mlp_passes.BLOCK)) * mlp_passes.BLOCK
+        size = -(-rows // ((threads or self.backend.threads) * mlp_passes.BLOCK)) * mlp_passes.BLOCK
         return [slice(first, min(first + size, rows)) for first in range(0, rows, size)]
 
     def _forward(self, x: np.ndarray, spaces: list[mlp_passes.Workspace], shares: list[slice]) -> Tensor:
@@ -107,7 +108,7 @@ class MlpModel(Model):
         return torch.from_numpy(out)
 
     def __call__(self, x: Tensor) -> Tensor:
-        shares = self.shares(len(x))
+        shares = self.shares(len(x), self.call_threads)
         self._untaped += [self.workspace(0) for _ in shares[len(self._untaped) :]]
         return self._forward(_rows(x), self._untaped, shares)
 

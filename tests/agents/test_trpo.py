@@ -8,6 +8,7 @@ from torch import nn, tensor
 import fastrl
 from fastrl.agents.onpolicy import maths
 from fastrl.agents.trpo import update
+from fastrl.agents.trpo.options import TrpoOptions
 from fastrl.backend import CPU
 from fastrl.backend.distributed import local_mean
 from fastrl.runs.metrics import read_metrics
@@ -98,6 +99,13 @@ def test_a_rejected_or_empty_step_leaves_the_same_bits(either_path, monkeypatch,
         report = agent.improve(batch._replace(advantage=maths.moments(advantage)[0].standardize(advantage)), local_mean)
     assert agent.actor.model.params.equal(before) and report["kl"] == report["surrogate_gain"] == 0
     assert report["line_search_tries"] == (0 if case in ("flat", "zero") else 10)
+
+
+@pytest.mark.parametrize(("length", "taken", "tries"), [(1.0, 0.5, 1), (3.0, 0.375, 3)])
+def test_the_line_search_takes_the_longest_step_within_delta(length, taken, tries):
+    params, options = torch.zeros(1), TrpoOptions(line_search_shrink=2)
+    found = update.line_search(options, params, tensor([length]), 0.25, lambda: torch.cat([params**2, params]))
+    assert found == (taken**2, taken, tries) and params.item() == taken
 
 
 def test_delta_holds_and_then_falls():

@@ -100,6 +100,9 @@ class QFunction(Actor):
         return legal(self.q_values(obs).mean(1, keepdim=True), action_mask).amax((1, 2))
 
     def act(self, obs: Tensor, action_mask: Tensor | None = None) -> Tensor:
+        if self.options.heads == 1 and not self.prior:  # a dueling value cannot change the choice, so it is left out
+            scores = self.expected(self.online(self.encode(obs)))[:, None, : self.spec.action_size]
+            return legal(scores, action_mask).argmax(-1)[:, 0]
         q = legal(self.scaled_q(obs), action_mask)
         return q[:, 0].argmax(-1) if self.options.heads == 1 else vote(q, self.ties.uniform(len(q), q.shape[2]))
 

@@ -19,7 +19,7 @@ VECTORS = preset(
     QOptions,
     loss="squared", scale_rewards=True, epsilon_waits=True, normalize=True, gamma=0.995, n_step_start=8, n_step=3,
     lr=3e-3, lr_halving=100_000, capacity=15_000, target_every=128, epsilon_steps=3000, num_envs=16,
-    default_steps=100_000, eval_every=2000, report_every=500,
+    default_steps=100_000, eval_every=2000, report_every=2000,
 )
 # Adam moves an output in proportion to the number of inputs, so many of them need a lower rate.
 LONG_VECTORS = VECTORS | preset(

@@ -19,6 +19,7 @@ from fastrl.agents.onpolicy.stagger import envs_to_restart
 from fastrl.backend.distributed import Average
 from fastrl.backend.machine import require_memory
 from fastrl.errors import Diverged, RunError
+from fastrl.nets.mlp import MlpModel
 from fastrl.nets.normalizers import Normalizer
 from fastrl.nets.optim import Optimizer
 
@@ -53,6 +54,8 @@ class OnPolicyAgent(Agent):
         self._side_by_side = small and backend.threads > 1 and self.ranks.size == 1
         self.threads = backend.threads // 2 if self._side_by_side else backend.threads
         self.actor = ActorCritic(options, spec, backend.with_threads(self.threads), context.seed)
+        if self.actor.critic and isinstance(self.actor.critic.model, MlpModel):  # it values a batch with all threads
+            self.actor.critic.model.call_threads = backend.threads
         self._normalizer = next((part for part in self.actor.encode.modules() if isinstance(part, Normalizer)), None)
         self.critic_trainer: CriticTrainer | None = None
         self.stream = context.stream("explore")
