@@ -31,7 +31,7 @@ class Sampler(ABC):
         self._counters = np.zeros(3)
 
     def __len__(self) -> int:
-        return int(self._counters[SIZE])
+        return int(self._counters.item(SIZE))
 
     def update(self, indices: ArrayLike, td_errors: ArrayLike) -> None:
         """Sets priorities from TD errors, filling slots that were empty. Of repeated indices the last counts."""
@@ -41,7 +41,8 @@ class Sampler(ABC):
         largest = self._check(slots, errors)
         if not largest <= _LARGEST_ERROR:
             raise ValueError(f"TD errors must be finite in float32, but one is {largest}")
-        self._counters[LARGEST] = max(self._counters[LARGEST], largest)
+        if largest > self._counters.item(LARGEST):
+            self._counters[LARGEST] = largest
         self._set(slots, errors)
 
     def insert(self, indices: ArrayLike) -> None:
@@ -56,7 +57,7 @@ class Sampler(ABC):
 
     def sample(self, batch_size: int, beta: float = 0.5) -> tuple[np.ndarray, np.ndarray]:
         """Returns a slot from each of `batch_size` equal strata, and weights (N * P) ** -beta over their largest."""
-        if not len(self):
+        if not self._counters.item(SIZE):
             raise ValueError("cannot sample: every slot is empty")
         if batch_size < 1 or not 0 <= beta < math.inf:
             raise ValueError(f"batch_size must be positive and beta at least 0, not {batch_size} and {beta}")

@@ -49,6 +49,8 @@ def fault_of(error: Exception) -> EnvFault:
 def unpacked(result: Any, method: str) -> tuple:
     """Returns what an env's `reset` or `step` returned, once it is seen to have Gymnasium's parts."""
     count, parts = (2, "observation") if method == "reset" else (5, "observation, reward, terminated, truncated")
+    if type(result) is tuple and len(result) == count and type(result[-1]) is dict:
+        return result
     if isinstance(result, tuple | list) and len(result) == count:
         if result[-1] is None or isinstance(result[-1], dict | list) or hasattr(result[-1], "keys"):
             return (*result[:-1], {} if result[-1] is None else result[-1])

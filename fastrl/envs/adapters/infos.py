@@ -10,10 +10,12 @@ import numpy as np
 from fastrl.envs.observations import to_numpy
 from fastrl.errors import UsageError
 
+_NUMBERS = (float, int, np.number, np.bool_)
+
 
 def number(value: Any, what: str) -> float:
     """Returns a number, or an array, a tensor or a list of one number, as a float. `what` names it in an error."""
-    if isinstance(value, float | int | np.number | np.bool_):
+    if isinstance(value, _NUMBERS):
         return float(value)
     array = to_numpy(value)
     if array.size != 1 or array.dtype.kind not in "biuf":

@@ -44,6 +44,7 @@ class Instance:
     def __init__(self, env: gymnasium.Env, spec: Spec, time_limit: int | None, info_keys: tuple[str, ...]) -> None:
         self.env, self._spec, self._time_limit, self._info_keys = env, spec, time_limit, info_keys
         self._method, self._elapsed, self._offers_mask = mask_method(env), 0, False
+        self._shape = tuple(spec.observations["shape"]) if "shape" in spec.observations else None
 
     def reset(self, seed: int | None) -> View:
         """Starts an episode."""
@@ -60,8 +61,10 @@ class Instance:
         """Takes a step."""
         obs, reward, terminated, truncated, info = unpacked(self.env.step(action), "step")
         self._elapsed += 1
-        reward, terminated = infos.number(reward, "A reward"), bool(infos.number(terminated, "`terminated`"))
-        done = terminated or bool(infos.number(truncated, "`truncated`")) or self._elapsed == self._time_limit
+        if not (type(reward) is float and type(terminated) is type(truncated) is bool):
+            reward, terminated = infos.number(reward, "A reward"), bool(infos.number(terminated, "`terminated`"))
+            truncated = terminated or bool(infos.number(truncated, "`truncated`"))
+        done = terminated or truncated or self._elapsed == self._time_limit
         view = self._view(obs, info, terminated, done)
         if done and self._info_keys:
             return Outcome(view, reward, terminated, done, None, infos.values(info, self._info_keys), tuple(info))
@@ -78,7 +81,8 @@ class Instance:
 
     def _view(self, obs: Any, info: Any, terminated: bool, done: bool) -> View:
         spec = self._spec
-        copy = layouts.copy_of(spec.observations, obs)
+        usual = type(obs) is np.ndarray and obs.shape == self._shape
+        copy = obs.copy() if usual else layouts.copy_of(spec.observations, obs)
         if not spec.masked:
             return View(copy)
         if (mask := spec.mask_in(obs)) is None and (mask := info.get(MASK_KEY)) is None:

@@ -40,6 +40,8 @@ class Rows:
         self.info = zeros(count, len(info), dtype=np.float64)
         self.streams, self.stream_backup = (zeros(count, dtype=np.int64) for _ in range(2))
         self.records, self.words, self.backup = _records(fields(env), count)
+        if getattr(env, "portable", False):  # it can fail only on a bad action, before its state has changed
+            self.backup = zeros(count, 0, dtype=np.int64)
         self.state = self.words.view(np.uint8)
 
         table, grid = self._table, len(spec.shape) > 1
