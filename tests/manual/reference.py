@@ -35,6 +35,7 @@ HANDED_OVER = {
     Stream: "integers uniform normal permutation",
     Backend: "",
 }
+PARTLY_PUBLIC = {"ReplayBuffer": "start add sample update state_dict load_state_dict"}
 
 
 def signature(name, function):
@@ -81,12 +82,12 @@ def entry(name, value, names=None):
     built_by_user = not (is_tuple or value in (*HANDED_OVER, fastrl.Policy, fastrl.Context, fastrl.Run))
     called = built_by_user and not (inspect.isclass(value) and issubclass(value, Exception))
     assert value.__doc__, f"{name} has no docstring"
-    parts = [f"### `{name}`", *[f"`{signature(name, value)}`"] * called, markdown(inspect.getdoc(value))]
+    parts = [f"### `{name}`", *([f"`{signature(name, value)}`"] if called else []), markdown(inspect.getdoc(value))]
     if is_tuple:
         fields = re.findall(r"^    (\w+): .*?(?:  # (.*))?$", inspect.getsource(value).rpartition('"""')[2], re.M)
         parts.append("\n".join(f"- `{field}`" + (f": {comment}" if comment else "") for field, comment in fields))
     elif inspect.isclass(value):
-        for call, member in members(value, names):
+        for call, member in members(value, PARTLY_PUBLIC.get(value.__name__, names)):
             assert inspect.getdoc(member), f"{name}.{call} has no docstring"
             parts.append(f"**`{call}`** {markdown(inspect.getdoc(member))}")
     return "\n\n".join(parts)
