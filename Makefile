@@ -10,7 +10,7 @@ demo: $(VENV)/.dev
 test: $(VENV)/.dev
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses 2 --dist loadgroup -p no:benchmark -m "not slow"
 
-# The tests that start several processes or a cluster, or that trace whole graphs.
+# The tests that start other processes, export or trace graphs, or train every agent at length.
 slow: $(VENV)/.dev
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses 2 --dist loadgroup -p no:benchmark -m slow
 

@@ -29,6 +29,7 @@ class NameTheBit(gymnasium.Env):
         return self.obs, self.pay * (action == self.bit), True, False, {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", AGENTS)
 @pytest.mark.parametrize(
     "units",

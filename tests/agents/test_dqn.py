@@ -248,6 +248,7 @@ def test_divergence_stops_the_run(replay):
         fastrl.train("dqn", "CartPole-v1", lr=1e30, replay=replay, steps=5000, eval_every=0, quiet=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"preset": "classic"}, {}])
 def test_atari_networks_reduce_their_error_on_a_batch(options):
     small = {"capacity": 500, "num_envs": 1, "entry": "max", "lr": 2e-5}

@@ -191,6 +191,7 @@ def test_an_edit_never_runs_from_a_stale_cache_and_no_edit_compiles_nothing(monk
     assert reward(2, 0) == (6, True)
 
 
+@pytest.mark.slow
 def test_a_class_in_a_script_trains_resumes_and_is_found_again():
     script = inspect.getsource(sys.modules[Inventory.__module__]).partition("def main")[0]
     script += """

@@ -23,6 +23,7 @@ def test_rates_leave_out_the_warm_up(monkeypatch):
     assert measure.rates(lambda: next(amounts), 2, 0.5) == [2, 3]
 
 
+@pytest.mark.slow
 def test_the_default_set_covers_every_part(capsys):
     report = bench(capsys, "")
     names = {result["case"] for result in report["results"]}
@@ -32,6 +33,7 @@ def test_the_default_set_covers_every_part(capsys):
     assert report["hardware"]["cpu"] and "torch" in report["versions"]
 
 
+@pytest.mark.slow
 def test_cases_that_cannot_run_are_skipped_with_the_reason(capsys, monkeypatch):
     monkeypatch.setattr(pool, "library", lambda: None)
     report = bench(capsys, "--env MountainCarContinuous-v0 env dqn update/trpo")
@@ -39,6 +41,7 @@ def test_cases_that_cannot_run_are_skipped_with_the_reason(capsys, monkeypatch):
     assert "not installed" in report["skipped"]["env/envpool"] and "continuous" in report["skipped"]["loop/dqn"]
 
 
+@pytest.mark.slow
 def test_a_sweep_varies_only_what_a_case_responds_to(capsys):
     main(f"bench env/native sampler/rank --num-envs 2 8 --batch-size 4 16 64 --plot p.png {QUICK}".split())
     table = capsys.readouterr().out

@@ -114,6 +114,7 @@ def test_a_function_env_resumes_when_it_is_given_again():
     assert fastrl.resume(run.path, env=Echo, steps=64, quiet=True).summary["env_steps"] == 64
 
 
+@pytest.mark.slow
 def test_kernels_compile_where_no_folder_can_hold_their_cache():
     script = """
 import numba.core.caching as caching

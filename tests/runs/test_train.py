@@ -113,6 +113,7 @@ def test_a_users_network_trains_and_loads(net):
     assert run.summary["updates"] > 0 and fastrl.load(run.path, net=net).act(np.zeros((2, 4))).shape == (2,)
 
 
+@pytest.mark.slow
 def test_training_leaves_the_process_as_it_was():
     script = """
 import os, random, matplotlib, numpy, torch

@@ -94,6 +94,7 @@ def test_a_run_that_fails_or_crashes_does_not_stop_the_rest(capsys):
     assert "2 of the 3 runs" in errors and "exit code 7" in errors and "fell over" in errors
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_the_running_job_and_resume_finishes_the_sweep():
     words = "-m fastrl sweep trpo --env Pendulum-v1 --seconds 200 --seeds 0 1 --jobs 1 --out s".split()
     with subprocess.Popen([sys.executable, *words], start_new_session=True, stderr=subprocess.PIPE, text=True) as sweep:

@@ -60,6 +60,7 @@ def feed(raw, name="observations"):
     return {leaf: value for key, part in parts for leaf, value in feed(part, f"{name}.{key}").items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_onnxruntime_acts_as_the_policy_does(name):
     agent, observations, actions, options = CASES[name]

@@ -26,6 +26,7 @@ RUNS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RUNS)
 def test_a_gif_holds_every_moment_of_each_episode(name):
     agent, env, length, options = RUNS[name]
@@ -67,6 +68,7 @@ def test_a_window_shows_the_frames_until_it_is_closed(monkeypatch):
     assert last.step == 3 and shown[-1] == play.caption(last).tobytes()
 
 
+@pytest.mark.slow
 def test_mujoco_plays_where_there_is_opengl_and_says_so_where_there_is_not():
     run = fastrl.train("es", "Hopper-v5", **BRIEF | SHORT)
     try:
