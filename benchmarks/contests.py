@@ -128,7 +128,7 @@ _DQN = {
 }
 _PPO = learning(
     "rates", agent="ppo", env="Pendulum-v1", steps=1_000_000, score=-200, eval_every=100_000, hidden=(64, 64),
-    activation="tanh", num_envs=32, batch_steps=4096, epochs=2, minibatch=256, precision="float32",
+    activation="tanh", num_envs=32, batch_steps=4096, epochs=2, minibatch=256, precision="float32", seeds=15,
 )
 _TRPO = learning(  # the release's defaults
     "rates", agent="trpo", env="Pendulum-v1", steps=300_000, score=-200, eval_every=30_000, hidden=(64, 64),
@@ -148,7 +148,8 @@ TABLES = {
         Contest("sweep", "DQN, a sweep of 16 seeds", "steps/s",
                 learning("sweep_rate", **_DQN, steps=1_000_000, seeds=16, eval_every=50_000),
                 peer("rejax under vmap", "compiled.rates", trainer="dqn", seeds=16), 5),
-        Contest("ppo", "PPO, Pendulum", "steps/s", _PPO, peer("rejax", "compiled.rates", trainer="ppo"), 2.2),
+        Contest("ppo", "PPO, Pendulum", "steps/s", _PPO,
+                peer("rejax", "compiled.rates", trainer="ppo", samples=15), 2.2),
         Contest("es", "ES, CartPole", "steps/s", _ES, peer("evosax", "compiled.rates", trainer="es"), 5),
         Contest("trpo", "TRPO, Pendulum", "steps/s", _TRPO, _TRPO._replace(label="the release", release=True), 2),
     ],
