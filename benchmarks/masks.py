@@ -12,8 +12,8 @@ import numpy as np
 
 import fastrl
 from examples.scheduling import Scheduling, random_play
+from fastrl.agents.registry import AGENTS
 
-AGENTS = ("dqn", "bootdqn", "trpo", "ppo", "es")
 EPISODES = 2000
 
 
@@ -51,16 +51,15 @@ def learning():
 
 
 def _maskable_ppo(seed, steps):
-    """Returns the training time and the score of MaskablePPO at its defaults, on 8 envs and one thread."""
+    """Returns the training time and the score of MaskablePPO on one thread, in batches of its usual 2,048 steps."""
     import torch
     from sb3_contrib import MaskablePPO
     from sb3_contrib.common.maskable.evaluation import evaluate_policy
     from stable_baselines3.common.env_util import make_vec_env
 
     torch.set_num_threads(1)
-    model = MaskablePPO(
-        "MlpPolicy", make_vec_env(lambda: fastrl.to_gymnasium(Scheduling), 8, seed), 3e-4, 256, seed=seed
-    )
+    envs = make_vec_env(lambda: fastrl.to_gymnasium(Scheduling), 8, seed)
+    model = MaskablePPO("MlpPolicy", envs, learning_rate=3e-4, n_steps=256, seed=seed)
     start = time.perf_counter()
     model.learn(steps)
     seconds = time.perf_counter() - start
