@@ -144,6 +144,8 @@ class Actor(Stateful, ABC):
     passed only in runs with `action_mask=True`, and only to an agent that sets `supports_action_mask`.
     """
 
+    _averaged_model: Any = None  # the `Model` to which `averaging` applies
+
     def __init__(self, options: Any, spec: Spec, backend: Backend, seed: int = 0) -> None:
         self.options, self.spec, self.backend = options, spec, backend
 

@@ -23,6 +23,7 @@ class Keywords(TypedDict, total=False):
     eval_every: Count
     eval_share: float
     eval_quick: bool
+    averaging: float
     eval_episodes: Count
     eval_step_limit: Count
     report_every: Count
@@ -88,6 +89,7 @@ class Keywords(TypedDict, total=False):
     epsilon_end: float
     epsilon_steps: Count
     epsilon_waits: bool
+    epsilon_hold: Count
     overlap: bool
     activation: Literal["relu", "tanh", "selu"]
     scale_actions: bool

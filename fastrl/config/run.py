@@ -43,6 +43,13 @@ class RunOptions:
     eval_quick: bool = option(
         False, "With eval_share, let periodic evaluations play fewer episodes. Off if eval_episodes is given."
     )
+    averaging: float = option(
+        0.0,
+        "Evaluate and save the mean weights of about this last share of the run; 0 takes the latest weights.",
+        low=0,
+        high=1,
+        resumable=True,
+    )
     eval_episodes: int = option(20, "Episodes in an evaluation.", low=1, high=10**7)
     eval_step_limit: int = option(30_000, "An evaluation episode longer than this is an error.", low=1, resumable=True)
     report_every: int = option(1000, "Steps between rows of metrics.csv.", low=1, resumable=True)

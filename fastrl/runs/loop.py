@@ -14,6 +14,7 @@ from fastrl.backend import machine
 from fastrl.config.run import FEWEST_FOR_A_TARGET
 from fastrl.errors import Diverged, UsageError
 from fastrl.runs import archive, policy_file
+from fastrl.runs.average import WeightAverage
 from fastrl.runs.clock import Clock
 from fastrl.runs.config import Settings, reaches
 from fastrl.runs.diagnosis import Watch
@@ -35,6 +36,7 @@ class Loop:
     def __init__(self, settings: Settings, context: Context, agent: Agent, evaluator: Evaluator, clock: Clock) -> None:
         self.settings, self.context, self.agent, self.evaluator = settings, context, agent, evaluator
         self.config, self.clock = settings.run, clock
+        self._average = WeightAverage(agent, settings.run.averaging)
         self.stopped: str | None = None  # why
         self.rows = 0  # of metrics.csv, as far as a resumed run keeps them
         self._signalled = False
@@ -97,8 +99,10 @@ class Loop:
                 agent.iterate()
             else:
                 soon = 2 * agent.env.steps if self._watch.needs_first_return else math.inf
-                agent.advance(min(next_eval, next_report, next_save, config.steps or math.inf, max(1, soon)))
+                marks = (next_eval, next_report, next_save, self._average.next_sample, max(1, soon))
+                agent.advance(min(*marks, config.steps or math.inf))
             self.context.phases.enter("loop")
+            self._average.update()
             steps, seconds = agent.env.steps, self.clock.seconds("train")
             self.stopped = self.stopped or self._spent()
             if steps >= min(next_eval, next_report) or self.stopped:
@@ -151,7 +155,7 @@ class Loop:
             marks.append(self.clock.seconds("eval"))
 
         mark()
-        with self.clock.counting("eval"):
+        with self.clock.counting("eval"), self._average.applied():
             completed = self.evaluator.run(episodes, owed is not None, lambda: self._signalled, confirming=mark)
         mark()
         self._last_eval_seconds = marks[1] - marks[0]
@@ -265,9 +269,11 @@ class Loop:
             "last_eval_seconds": self._last_eval_seconds,
             "confirming_seconds": self._confirming_seconds,
             "watch": self._watch.state_dict(),
+            "average": self._average.state_dict(),
         }
+        with self._average.applied():
+            latest = functools.partial(policy_file.write, table=table, spec=spec, actor=self.agent.actor.state_dict())
         state = {"settings": table, "spec": dataclasses.asdict(spec), "loop": loop, "agent": self.agent.state_dict()}
-        latest = functools.partial(policy_file.write, table=table, spec=spec, actor=self.agent.actor.state_dict())
         checkpoint = functools.partial(archive.write, kind="checkpoint", state=state)
         replace_together({folder / POLICY: latest} | self._best_writer(folder) | {folder / CHECKPOINT: checkpoint})
         self.evaluator.unsaved_best, self._saved_at = None, self.agent.env.steps
@@ -283,6 +289,7 @@ class Loop:
         loop = state["loop"]
         self.agent.load_state_dict(state["agent"])
         self.evaluator.load_state_dict(loop, same_env)
+        self._average.load_state_dict(loop.get("average"))
         self.rows, self._owed = loop["rows"], loop.get("owed")
         self._last_eval_seconds = loop.get("last_eval_seconds", 0.0)
         self._confirming_seconds = loop.get("confirming_seconds", 0.0)

@@ -190,6 +190,28 @@ def test_epsilon_waits_for_a_reward():
             assert run_until(agent, 1000).epsilon == epsilon
 
 
+def test_epsilon_waits_while_every_step_pays_the_same_and_only_time_ends_an_episode():
+    options = {"epsilon_waits": True, "epsilon_steps": 100, "epsilon_end": 0, "warmup_steps": 200}
+    for truncate, epsilon in ((True, 1), (False, 0)):
+        with agent_of("dqn", lambda: Counter(3, truncate, -1.0), **options) as agent:  # noqa: B023
+            assert run_until(agent, 1000).epsilon == epsilon
+
+
+def test_only_held_random_actions_get_the_mountain_car_to_its_goal():
+    for hold in (1, 32):
+        with agent_of("dqn", "MountainCar-v0", epsilon_hold=hold, epsilon_end=1, capacity=50_000, **IDLE) as agent:
+            assert run_until(agent, 40_000).replay.storage.terminated.any() == (hold > 1)
+
+
+def test_a_random_action_is_held_with_a_rising_chance_in_every_other_env(either_path):
+    options = {"epsilon_hold": 3, "epsilon_end": 1, "num_envs": 2000}
+    with agent_of("dqn", "CartPole-v1", **options, **IDLE) as agent:
+        steps = torch.stack([run_until(agent, 2000 * n).explorer.held[1].clone() for n in (1, 2, 3, 4)])
+    longest = steps[:, ::2] == torch.arange(1, 5)[:, None]
+    assert longest.float().mean(1).tolist() == pytest.approx([1, 1 / 2, 1 / 3, 0], abs=0.04)
+    assert (steps[:, 1::2] == 1).all()
+
+
 def test_the_target_starts_equal_and_the_prior_never_moves():
     with agent_of("bootdqn", "CartPole-v1", warmup_steps=100, target_every=10**6) as agent:
         start, prior = agent.actor.online.params.clone(), agent.actor.prior.params.clone()

@@ -14,7 +14,7 @@ ATARI = {
     "replay_ratio": 8.0, "replay": "rank", "capacity": 1_000_000, "warmup_steps": 50_000, "alpha": 0.7,
     "beta_start": 0.5, "beta_end": 1.0, "beta_steps": 50_000_000, "entry": "td", "priority_clip": 1.0,
     "sort_every": 500_000, "epsilon_start": 1.0, "epsilon_end": 0.1, "epsilon_steps": 1_000_000,
-    "epsilon_waits": False, "overlap": False,
+    "epsilon_waits": False, "epsilon_hold": 1, "averaging": 0.0, "overlap": False,
     "num_envs": 1, "steps": 50_000_000, "eval_every": 250_000, "eval_episodes": 20, "report_every": 10_000,
     "checkpoint_every": 250_000,
 }
@@ -62,6 +62,10 @@ def test_classic_presets(agent, given, expected):
 )
 def test_tuned_defaults_never_change_the_meaning_of_a_given_setting(given, off):
     assert not resolve("dqn", {"env": "CartPole-v1"} | given).table()[off]
+
+
+def test_a_given_first_epsilon_is_the_chance_of_each_random_action():
+    assert resolve("dqn", {"env": "CartPole-v1", "epsilon_start": 0.5}).table()["epsilon_hold"] == 1
 
 
 @pytest.mark.parametrize(

@@ -153,8 +153,14 @@ class QAgent(Agent):
             storage.set_horizon(*schedule.horizon(self.options, steps))
         if self.options.scale_rewards:
             self.reward_unit.review(storage.reward[: storage.used])
-        if counts[schedule.EPSILON_FALLS_FROM] < 0 and storage.reward[: storage.used].any():
+        if counts[schedule.EPSILON_FALLS_FROM] < 0 and self._has_seen_an_outcome():
             counts[schedule.EPSILON_FALLS_FROM] = steps - counts[schedule.BEGAN_AT]
+
+    def _has_seen_an_outcome(self) -> bool:
+        """Returns whether replay holds anything to prefer: two different rewards, or an end to equal ones."""
+        storage, slots = self.replay.storage, self.replay.drawable()
+        rewards = storage.reward[slots]
+        return bool((rewards != rewards[:1]).any() or rewards[storage.terminated[slots]].any())
 
     def _calibrate(self) -> None:
         """Fits the encoder to the warm-up's observations, once."""
@@ -252,7 +258,7 @@ class QAgent(Agent):
         columns = {"prior": state["learner"]["prior"], "head_mask": state["memory"]["storage"]["mask"]}
         return state | {
             "replay": state["memory"] | {"columns": columns},
-            "explorer": {"stream": state["stream"], "heads": state["heads"]},
+            "explorer": {"stream": state["stream"], "heads": state["heads"], "held": self.explorer.held},
             "ties": self.ties.state_dict(),
             "calibrated": began_at is not None,
             "reward_unit": self.reward_unit.state_dict(),

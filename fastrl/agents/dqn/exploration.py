@@ -1,4 +1,10 @@
-"""How the envs explore: each follows one head for an episode, epsilon-greedily, among the legal actions."""
+"""How the envs explore: each follows one head for an episode, epsilon-greedily, among the legal actions.
+
+Random actions that change at every step cancel out, and never get far. So one that has been taken k times in a row may
+be held for another step, with the chance epsilon k / (k + 1). At an epsilon of 1 this is the ez-greedy exploration of
+Dabney et al. (2021), and the holds fade as epsilon falls. Only every other env holds, because other tasks need many
+different actions in quick succession.
+"""
 
 from typing import NamedTuple
 
@@ -10,7 +16,7 @@ from torch import Tensor
 from fastrl.agents.api import Context, Stateful
 from fastrl.agents.dqn.columns import Columns
 from fastrl.agents.dqn.options import QOptions
-from fastrl.agents.dqn.policies import FINE, epsilon_greedy, follow_heads
+from fastrl.agents.dqn.policies import FINE, epsilon_greedy, follow_heads, random_legal
 from fastrl.kernels import exact_kernel
 from fastrl.kernels.packed import pack
 from fastrl.replay import ReplayBuffer
@@ -26,13 +32,15 @@ class ExplorerArrays(NamedTuple):
     mask_probability: float
     stream: ndarray
     heads: ndarray
+    held: ndarray
+    longest_hold: ndarray  # [N]
     slots: ndarray  # [N] where the envs' present observations are stored
     chances: ndarray  # [N * K] scratch
     picks: ndarray  # [N] scratch
 
 
 class Explorer(Stateful):
-    saved = ("stream", "heads")
+    saved = ("stream", "heads", "held")
 
     def __init__(self, options: QOptions, context: Context, replay: ReplayBuffer) -> None:
         self._options, self._actions, self._kernels = options, context.spec.action_size, context.backend.kernels
@@ -40,10 +48,14 @@ class Explorer(Stateful):
         self._uses_epsilon = bool(options.epsilon_start or options.epsilon_end)
         self.stream = context.stream("explore")
         self.heads = self.stream.integers(options.heads, envs)
+        self.held = self.heads.new_zeros(2, envs)  # each env's last action, and for how many steps it has been random
+        self._longest_hold = torch.ones_like(self.heads)
+        self._longest_hold[::2] = options.epsilon_hold
         self.epsilon = torch.zeros((), device=context.backend.device)  # a tensor stays live in a captured graph
         if self._kernels:
             settings = (options.heads, self._actions, self._uses_epsilon, options.mask_probability)
-            live = (self.stream.array, self.heads.numpy(), self._slots.numpy())
+            tensors = (self.heads, self.held, self._longest_hold, self._slots)
+            live = (self.stream.array, *(tensor.numpy() for tensor in tensors))
             scratch = (np.empty(envs * options.heads, np.float32), np.empty(envs, np.int64))
             self.arrays = pack(ExplorerArrays(*settings, *live, *scratch))
             self._column_arrays = self._columns.arrays()
@@ -61,7 +73,21 @@ class Explorer(Stateful):
         greedy = follow_heads(q, self.heads, action_mask)
         if not self._uses_epsilon:
             return greedy
-        return epsilon_greedy(greedy, self.epsilon, self._actions, action_mask, self.stream)
+        if self._options.epsilon_hold == 1:
+            return epsilon_greedy(greedy, self.epsilon, self._actions, action_mask, self.stream)
+        return self._explore_and_hold(greedy, action_mask)
+
+    def _explore_and_hold(self, greedy: Tensor, action_mask: Tensor | None) -> Tensor:
+        (last, steps), chance = self.held, self.stream.uniform(len(greedy))
+        may_hold = steps < self._longest_hold
+        if action_mask is not None:
+            may_hold &= action_mask.gather(1, last[:, None])[:, 0]
+        hold = may_hold * steps / (steps + 1) * self.epsilon
+        holds, explores = chance < hold, chance < hold + (1 - hold) * self.epsilon
+        action = torch.where(explores, random_legal(len(greedy), self._actions, action_mask, self.stream), greedy)
+        action = torch.where(holds, last, action)
+        self.held.copy_(torch.stack([action, holds * steps + explores]))
+        return action
 
     def bootstrap(self, done: Tensor) -> None:
         """Draws the heads that learn from the step about to be stored, and new ones to follow where episodes ended."""
@@ -90,13 +116,23 @@ def choose(explorer: ExplorerArrays, columns: Columns, out: ndarray, epsilon: fl
                 if score > best_score or not count:
                     best, best_score = a, score
                 count += 1
-        if explorer.uses_epsilon and explorer.chances[env] < np.float32(epsilon) and count:
-            best = explorer.picks[env]
+        last, steps, hold = explorer.held[0, env], explorer.held[1, env], np.float32(0)
+        if steps < explorer.longest_hold[env] and (not masked or action_mask[slot, last]):
+            hold = np.float32(steps) / np.float32(steps + 1) * np.float32(epsilon)
+        chance = explorer.chances[env] if explorer.uses_epsilon else np.float32(np.inf)
+        if chance < hold:
+            best, steps = last, steps + 1
+        elif chance < hold + (np.float32(1) - hold) * np.float32(epsilon) and count:
+            best, steps = explorer.picks[env], 1
             if masked:
                 nth, best = best * count // FINE, 0
                 while nth or not action_mask[slot, best]:
                     nth, best = nth - action_mask[slot, best], best + 1
+        else:
+            steps = 0
         action[env] = best
+        if explorer.longest_hold[0] > 1:
+            explorer.held[0, env], explorer.held[1, env] = best, steps
 
 
 @exact_kernel

@@ -31,7 +31,7 @@ class QFunction(Actor):
         self.options, self.spec, self.backend, self.dtype = options, spec, backend, dtype
         normalizer = Rescaler if options.normalize else None
         self.encode, self._input_shape = encoder_for(options.net, spec, backend, normalizer, dtype)
-        self.online = self.build(derive(seed, "online"))
+        self.online = self._averaged_model = self.build(derive(seed, "online"))
         self.prior = self.build(derive(seed, "prior")) if options.prior_scale else None
         self.reward_scale = torch.ones(1, device=backend.device)
         self.ties = Stream(derive(seed, "ties"), backend)

@@ -60,7 +60,8 @@ class QOptions:
     epsilon_start: float = option(1.0, "First chance of a random action.", low=0, high=1)
     epsilon_end: float = option(0.02, "Last chance of a random action.", low=0, high=1)
     epsilon_steps: int = option(10_000, "Steps from the first epsilon to the last.", low=1)
-    epsilon_waits: bool = option(False, "Keep the first epsilon until some reward has not been 0.")
+    epsilon_waits: bool = option(False, "Keep the first epsilon while every step has paid the same, and none ended.")
+    epsilon_hold: int = option(1, "Most steps for which a random action is held; long holds are rare.", low=1)
     overlap: bool = option(True, "Step envpool on half of the threads while the rest learn. Reproducible.")
 
     def __post_init__(self) -> None:

@@ -26,8 +26,13 @@ def epsilon_greedy(
 ) -> Tensor:
     """Replaces each greedy action [N], with the chance `epsilon`, by a random legal one."""
     explore = stream.uniform(len(greedy)) < epsilon
+    return torch.where(explore, random_legal(len(greedy), actions, action_mask, stream), greedy)
+
+
+def random_legal(envs: int, actions: int, action_mask: Tensor | None, stream: Stream) -> Tensor:
+    """Returns actions [N], each drawn evenly from its env's legal ones."""
     if action_mask is None:
-        return torch.where(explore, stream.integers(actions, len(greedy)), greedy)
+        return stream.integers(actions, envs)
     so_far = action_mask.cumsum(1)
-    nth = stream.integers(FINE, len(greedy))[:, None] * so_far[:, -1:] // FINE
-    return torch.where(explore, (so_far <= nth).sum(1) % actions, greedy)
+    nth = stream.integers(FINE, envs)[:, None] * so_far[:, -1:] // FINE
+    return (so_far <= nth).sum(1) % actions

@@ -18,20 +18,20 @@ Settings = dict[str, Any]
 VECTORS = preset(
     QOptions,
     loss="squared", scale_rewards=True, epsilon_waits=True, normalize=True, gamma=0.995, n_step_start=8, n_step=3,
-    lr=3e-3, lr_halving=100_000, capacity=15_000, target_every=128, epsilon_steps=3000, num_envs=16,
-    default_steps=100_000, eval_every=2000, report_every=2000,
+    lr=3e-3, lr_halving=100_000, capacity=15_000, target_every=128, epsilon_steps=6000, num_envs=16,
+    epsilon_hold=32, averaging=0.1, default_steps=100_000, eval_every=2000, report_every=2000,
 )
 # Adam moves an output in proportion to the number of inputs, so many of them need a lower rate.
 LONG_VECTORS = VECTORS | preset(
     QOptions,
     gamma=0.99, n_step_start=10, horizon_steps=30_000, lr=1e-3, lr_halving=0, capacity=100_000, target_every=500,
-    epsilon_steps=10_000, epsilon_end=0.03,
+    epsilon_steps=15_000, epsilon_end=0.05,
 )
 # One-hot states share nothing, so each must be explored and remembered.
 STATES = VECTORS | preset(
     QOptions,
-    gamma=0.99, n_step_start=3, n_step=1, horizon_steps=10_000, replay="uniform", lr=2e-3, lr_halving=50_000,
-    capacity=50_000, target_every=256, epsilon_steps=20_000, epsilon_end=0.1, default_steps=200_000,
+    gamma=0.99, n_step_start=0, n_step=1, replay="uniform", lr=4e-3, lr_halving=50_000,
+    capacity=50_000, target_every=64, epsilon_steps=20_000, epsilon_end=0.3, default_steps=200_000,
 )
 GRIDS = preset(
     QOptions,
@@ -141,6 +141,8 @@ def _making_way(given: Settings) -> Settings:
         settings["gamma_start"] = 0.0
     if given.keys() & {"epsilon_start", "epsilon_steps"}:
         settings["epsilon_waits"] = False
+    if "epsilon_start" in given:
+        settings["epsilon_hold"] = 1
     in_reward_units = any(given.get(name) for name in ("prior_scale", "priority_clip", "clip_rewards"))
     if in_reward_units or given.get("loss", "squared") != "squared":
         settings["scale_rewards"] = False

@@ -48,6 +48,7 @@ class EsActor(Actor):
             network = self._network(shape)
         # The kernels of an MLP read plain rows of numbers or of pixels, not both.
         self.model = Model(network, backend) if spec.kind == "mixed" else make_model(network, backend)
+        self._averaged_model = self.model
         # The search's adapted factor on sigma. It is saved with the policy, so that `init=` begins with steps that fit.
         self.sigma_scale = torch.ones((), device=backend.device)
         self._state: Tensor | None = None

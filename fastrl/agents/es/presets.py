@@ -56,6 +56,7 @@ FEATURES = preset(
     adaptive_sigma=True,
     optimizer="normalized",
     lr_halving=600,
+    averaging=0.1,
     default_steps=2_000_000,
     eval_every=50_000,
     report_every=50_000,

@@ -46,7 +46,7 @@ class ActorCritic(Actor):
             else:
                 module = _network(options, spec, shape, spec.action_size, last_gain=0.01)
         # The log standard deviations end the flat vector, so that every step on that vector includes them.
-        self.model = make_model(module, backend, extra=0 if self.groups else spec.action_size)
+        self.model = self._averaged_model = make_model(module, backend, extra=0 if self.groups else spec.action_size)
         self.log_std = self.model.params[self.model.size :].fill_(options.log_std)
         self.critic: Critic | None = None
         if options.critic:

@@ -14,6 +14,7 @@ _preset = functools.partial(preset, OnPolicyOptions)
 
 COMMON = _preset(
     stagger=True,
+    averaging=0.1,
     gamma=0.995,
     gae_lambda=0.9,
     critic_lambda=0.97,
@@ -23,7 +24,7 @@ COMMON = _preset(
     report_every=1,
 )
 DISCRETE = _preset(entropy_bonus=0.01)
-CONTINUOUS = _preset(held_noise=0.3, entropy_bonus=0.005, bound_cost=1.0)
+CONTINUOUS = _preset(entropy_bonus=0.005, bound_cost=1.0)
 GRID = _preset(normalize=False, eval_episodes=200)
 PIXELS = _preset(
     hidden=(128,), normalize=False, gamma=0.99, gae_lambda=0.95, default_steps=1_000_000, eval_every=20_480
@@ -63,6 +64,7 @@ def tuned(spec: "Spec", given: dict[str, Any]) -> dict[str, Any]:
         settings |= DISCRETE
     else:  # noise in many dimensions adds up, so each gets less
         settings |= CONTINUOUS | _deviation(round(-0.1 - 0.3 * math.log(spec.action_size), 2), given)
+        settings["held_noise"] = round(0.3 / spec.action_size, 3)
     if spec.kind == "vector" and spec.shape[0] >= 8 and not spec.action_groups:
         settings |= _preset(default_steps=1_000_000)
     if "gae_lambda" in given:  # it then serves the critic too
