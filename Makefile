@@ -60,7 +60,7 @@ jax-peers: .venv-jax/.installed
 # To use an environment that is already set up, with or without envpool: make gpu GPU_PYTHON=python3
 GPU_PYTHON ?= $(BIN)/python
 gpu: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),$(VENV)/.dev)
-	$(GPU_PYTHON) -m pytest -q -m cuda tests/gpu; tests=$$?; $(GPU_PYTHON) -m benchmarks.gpu --out gpu.json && exit $$tests
+	$(GPU_PYTHON) -m benchmarks.gpu
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

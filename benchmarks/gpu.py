@@ -1,65 +1,86 @@
-"""The GPU benchmarks, eager and captured. Writes them as JSON, and skips the envpool cases where it is missing."""
+"""Checks and times a GPU in under ten minutes, and prints one table to paste into a bug report: `make gpu`.
+
+Each part has a process of its own, because a CUDA error spoils the process in which it happens.
+"""
 
 import argparse
 import json
-import statistics
+import subprocess
+import sys
 import tempfile
+import time
 from pathlib import Path
 
 import fastrl
 from fastrl.backend import machine
-from fastrl.envs.adapters import pool
-from fastrl.perf import cases, measure
 
-_WIDE_TRPO = {"num_envs": 65_536, "batch_steps": 2**21, "critic_batch": 65_536, "critic_epochs": 2}
-_WIDE_ES = {"env": "CartPole-v1", "hidden": (64, 64), "population": 16_384}
-# name: (agent, whether the whole loop is timed, options)
-RATES = {
-    "Q updates/s, MLP, batch 32": ("dqn", False, {"env": "CartPole-v1", "batch_size": 32, "replay": "uniform"}),
-    "Q updates/s, Fruit network, batch 32": ("bootdqn", False, {"env": "Fruit-v0", "batch_size": 32}),
-    "ES steps/s, CartPole, 64-64, population 16,384": ("es", True, _WIDE_ES),
-    "ES steps/s, the same at rank 1": ("es", True, _WIDE_ES | {"rank": 1}),
-    "TRPO steps/s, Pendulum": ("trpo", True, {"env": "Pendulum-v1", "fisher_fraction": 0.05} | _WIDE_TRPO),
-    "DQN steps/s, Pong": ("dqn", True, {"env": "Pong-v5"}),
+_WIDE = {"preset": "wide", "hidden": (64, 64)}
+WORKLOADS = {
+    "es, CartPole, wide": ("es", "CartPole-v1", _WIDE),
+    "ppo, Pendulum, wide": ("ppo", "Pendulum-v1", _WIDE),
+    "trpo, Pendulum, wide": ("trpo", "Pendulum-v1", _WIDE),
+    "dqn, CartPole, wide": ("dqn", "CartPole-v1", _WIDE),
+    "dqn, CartPole": ("dqn", "CartPole-v1", {}),
+    "dqn, Pong": ("dqn", "Pong-v5", {"eval_episodes": 1}),
 }
+MODES = {"cpu": {"device": "cpu"}, "eager": {"device": "cuda"}, "graphs": {"device": "cuda", "cuda_graphs": True}}
+TRAINING_SECONDS, SECONDS_FOR_A_RUN, SECONDS_FOR_TESTS, SECONDS_IN_ALL = 6, 90, 240, 570
 
 
-def rate(agent, whole_loop, options, device, captured):
-    with cases.training(agent, options | {"cuda_graphs": captured}, whole_loop, cases.Scale(device=device)) as work:
-        for _ in range(5):  # past the capture
-            work()
-        return measure.rates(work, 3, 1.0, machine.pick_device(device))
-
-
-def fruit_seconds(device, captured, seed):
+def measure(workload: str, mode: str, seconds: float = TRAINING_SECONDS) -> dict[str, float]:
+    """Returns the steps per second of a whole run, its warm-up and captures included, and the return that it ends on."""
+    agent, env, options = WORKLOADS[workload]
     with tempfile.TemporaryDirectory() as out:
-        options = {"device": device, "cuda_graphs": captured, "seed": seed, "out": out, "quiet": True}
-        summary = fastrl.train("bootdqn", "Fruit-v0", target_return=0.95, seconds=15, **options).summary
-    return summary["train_seconds"] if summary["reached_target"] else None
+        summary = fastrl.train(agent, env, seconds=seconds, out=out, quiet=True, **options, **MODES[mode]).summary
+    return {"rate": summary["env_steps"] / summary["train_seconds"], "return": summary["eval_return"]}
 
 
-def main():
+def run(arguments: list[str], seconds: float) -> tuple[bool, str]:
+    """Runs a Python module. Returns whether it succeeded in time, and what it wrote."""
+    if seconds < TRAINING_SECONDS:
+        return False, "Not run, as the ten minutes were over."
+    try:
+        command, root = [sys.executable, "-m", *arguments], Path(__file__).parents[1]
+        result = subprocess.run(command, capture_output=True, text=True, timeout=seconds, cwd=root)
+    except subprocess.TimeoutExpired:
+        return False, f"Stopped after {seconds:.0f} s."
+    return not result.returncode, (result.stderr + result.stdout).strip() or f"Exit status {result.returncode}."
+
+
+def report() -> tuple[str, bool]:
+    """Returns the report, and whether everything passed."""
+    deadline = time.monotonic() + SECONDS_IN_ALL
+    tests = "pytest -q -m cuda --tb=line --numprocesses 4 -p no:benchmark tests/gpu".split()
+    passed, output = run(tests, SECONDS_FOR_TESTS)
+    failures = [line for line in output.splitlines() if line.startswith(("FAILED", "ERROR"))]
+    lines = ["| Steps/s (return) | CPU | GPU, eager | GPU, graphs |", "|---|--:|--:|--:|"]
+    for workload in WORKLOADS:
+        cells = [workload]
+        for mode in MODES:
+            print(f"{workload}: {mode}", file=sys.stderr, flush=True)
+            seconds = min(SECONDS_FOR_A_RUN, deadline - time.monotonic())
+            ran, said = run(["benchmarks.gpu", "--measure", workload, mode], seconds)
+            last = said.splitlines()[-1]
+            cells.append("{rate:,.0f} ({return:.4g})".format_map(json.loads(last)) if ran else "FAILED")
+            failures += [] if ran else [f"{workload}, {mode}: {last}"]
+        lines.append(f"| {' | '.join(cells)} |")
+    lines.append(f"| Tests | | {'passed' if passed else 'FAILED'} | {output.splitlines()[-1]} |")
+    return "\n".join([*lines, "", *failures]), passed and not failures
+
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("gpu.json"))
-    out = parser.parse_args().out
+    parser.add_argument("--measure", nargs=2, metavar=("WORKLOAD", "MODE"), help="do one run, and print it as JSON")
+    if one := parser.parse_args().measure:
+        return print(json.dumps(measure(*one)))
     try:
         device = machine.pick_device("cuda")
     except fastrl.UsageError as error:
         parser.error(str(error))
-    report = {"hardware": machine.hardware(device), "versions": machine.versions(), "results": {}, "skipped": []}
-
-    def record(name, take):
-        report["results"][name] = {mode: take(mode == "captured") for mode in ("eager", "captured")}
-        out.write_text(json.dumps(report, indent=2) + "\n")
-        for mode, samples in report["results"][name].items():
-            print(f"{name}, {mode}: {statistics.median(s or float('inf') for s in samples):,.4g}", flush=True)
-
-    for name, (agent, whole_loop, options) in RATES.items():
-        if options["env"] == "Pong-v5" and not pool.library():
-            report["skipped"].append(name)
-        else:
-            record(name, lambda captured, case=(agent, whole_loop, options): rate(*case, "cuda", captured))
-    record("Seconds to 0.95 on Fruit", lambda captured: [fruit_seconds("cuda", captured, seed) for seed in range(5)])
+    text, passed = report()
+    setup = machine.hardware(device) | machine.versions()
+    print(", ".join(f"{name} {value}" for name, value in setup.items()), text, sep="\n\n")
+    sys.exit(not passed)
 
 
 if __name__ == "__main__":

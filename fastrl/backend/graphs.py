@@ -56,7 +56,11 @@ class Graphs:
 
 
 class _Captured:
-    """Captures at the shapes that it has seen several times running. Calls with any other shapes run eagerly."""
+    """Captures at the shapes that it has seen several times running. Calls with any other shapes run eagerly.
+
+    The warm-up runs on the graph's own inputs. On others, such as one tensor that is passed twice, torch.compile would
+    build other code than the capture needs, and CUDA forbids compiling during a capture.
+    """
 
     def __init__(self, function: Function, graphs: Graphs) -> None:
         self._function, self._graphs = function, graphs
@@ -68,14 +72,17 @@ class _Captured:
         shapes = [None if arg is None else arg.shape for arg in args]
         if self._replay is None:
             self._shapes, self._calls = shapes, self._calls + 1 if shapes == self._shapes else 1
-        if shapes != self._shapes or self._calls <= _WARM_UP_CALLS:
+        if shapes != self._shapes:
             return self._graphs.run(lambda: self._function(*args))
-        if self._replay is None:
-            self._inputs = [None if arg is None else arg.clone() for arg in args]
-            self._outputs, self._replay = self._graphs.record(lambda: self._function(*self._inputs))
-            return self._outputs
+        if self._calls == 1:
+            self._inputs = [None if arg is None else torch.empty_like(arg) for arg in args]
         for static, arg in zip(self._inputs, args, strict=True):
             if static is not None and arg is not None:
                 static.copy_(arg)
-        self._replay()
+        if self._calls <= _WARM_UP_CALLS:
+            return self._graphs.run(lambda: self._function(*self._inputs))
+        if self._replay is None:
+            self._outputs, self._replay = self._graphs.record(lambda: self._function(*self._inputs))
+        else:
+            self._replay()
         return self._outputs

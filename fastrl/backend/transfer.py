@@ -19,6 +19,11 @@ def upload(data: np.ndarray | Tensor, device: torch.device) -> Tensor:
     return (tensor.contiguous().pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
+def copy_to(target: Tensor, source: Tensor) -> None:
+    """Uploads into a tensor that exists. `source` may be changed as soon as this returns."""
+    target.copy_(source.contiguous().pin_memory() if target.is_cuda else source, non_blocking=True)
+
+
 def download(tensor: Tensor) -> np.ndarray:
     """Waits for the device."""
     return tensor.numpy() if tensor.is_cpu else _Download(tensor).wait()[0]
@@ -27,7 +32,7 @@ def download(tensor: Tensor) -> np.ndarray:
 class _Download:
     def __init__(self, *tensors: Tensor) -> None:
         self._copies = [tensor.to("cpu", non_blocking=True, copy=True) for tensor in tensors]
-        self._done = torch.cuda.current_stream().record_event() if tensors[0].is_cuda else None
+        self._done = torch.cuda.current_stream().record_event() if any(x.is_cuda for x in tensors) else None
 
     def wait(self) -> list[np.ndarray]:
         if self._done:

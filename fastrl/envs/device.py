@@ -1,6 +1,8 @@
 """Portable envs, whose methods also run on whole tensors, and the batch that steps them on a GPU."""
 
 import copy
+import math
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -20,10 +22,15 @@ from fastrl.kernels.portable import random_bits, random_uniform
 class PortableEnv(CompiledEnv):
     """An env whose state is float64 numbers, and whose methods have no branches and draw only when they reset.
 
-    Written with the functions of `fastrl.kernels.portable`, they take [N] tensors as well as single numbers.
+    Written with the functions of `fastrl.kernels.portable`, they take tensors as well as single numbers.
     """
 
     portable = True
+    terminates = True  # False promises that only the time limit ends an episode
+
+    def move(self, action: Any) -> None:
+        """Changes the state as `step` does. An env can spare a GPU some work by leaving out the reward and the end."""
+        self.step(action, None)  # type: ignore[arg-type]
 
 
 def require_whole(name: str, value: Any, low: int, high: int) -> None:
@@ -33,14 +40,19 @@ def require_whole(name: str, value: Any, low: int, high: int) -> None:
 
 
 class _Draws:
-    """Stands in for `rng`, with a number for each env."""
+    """Stands in for `rng`, with a number for each env. The first draw also makes the next few, in the same pass."""
+
+    _AT_ONCE = 4
 
     def __init__(self, streams: Tensor) -> None:
-        self._streams, self._counter = streams, 0
+        self._streams, self._drawn = streams, 0
 
     def random(self) -> Tensor:
-        self._counter += 1
-        return random_uniform(self._streams, self._counter - 1)
+        first, self._drawn = self._drawn, self._drawn + 1
+        if not first % self._AT_ONCE:
+            counters = torch.arange(first, first + self._AT_ONCE, device=self._streams.device)
+            self._numbers = random_uniform(self._streams, counters[:, None])
+        return self._numbers[first % self._AT_ONCE]
 
 
 class _Writes(list):
@@ -52,7 +64,7 @@ class _Writes(list):
     def store(self, obs: Tensor) -> Tensor:
         indices, values = zip(*self, strict=True)
         if obs.dim() == 2:  # a vector is filled in order
-            return obs.copy_(torch.stack(values, 1))
+            return torch.stack(values, 1, out=obs)
         cells = [sum(i if n == 1 else i * n for i, n in zip(x, obs.stride()[1:], strict=True)) for x in indices]
         lit: Any = torch.stack(values, 1).float() if isinstance(values[0], Tensor) else values[0]
         obs.zero_().flatten(1).scatter_(1, torch.stack(cells, 1), lit)  # type: ignore[arg-type]
@@ -60,81 +72,125 @@ class _Writes(list):
 
 
 class DeviceEnv(StreamedEnv):
-    """Steps all instances of a portable env at once, with static shapes and no read-back."""
+    """Steps all instances of a portable env at once, with static shapes and no read-back.
+
+    Most of a step's operators serve the episodes that end. Where only the time limit ends them, the host knows when
+    that can happen, and the other steps leave those operators out.
+    """
 
     def __init__(
-        self, spec: Spec, env: CompiledEnv, num_envs: int, seed: int, backend: Backend, time_limit: int | None
+        self, spec: Spec, env: Any, num_envs: int, seed: int, backend: Backend, time_limit: int | None
     ) -> None:
         super().__init__(spec, num_envs, backend, log_backend=backend)
         self.env, self.time_limit, device = copy.copy(env), time_limit, backend.device
-        self.state = torch.zeros(num_envs, len(env.state), dtype=torch.float64, device=device)
+        self._fields = torch.zeros(len(env.state), num_envs, dtype=torch.float64, device=device)
+        self.state = self._fields.T
         self.elapsed = torch.zeros(num_envs, dtype=torch.int64, device=device)
         self.streams = torch.zeros_like(self.elapsed)
         obs = torch.zeros(num_envs, *spec.shape, device=device)
         flags = torch.zeros(num_envs, dtype=torch.bool, device=device)
         self.latest = Step(obs, obs.new_zeros(num_envs), flags, flags.clone(), obs.clone())
-        self._send = backend.graphs(self._advance_and_log)
+        self._no_end = self.latest._replace(terminated=flags.clone(), done=flags.clone())
+        self._sent = self.latest
+        self._ages: set[int] | None = None  # if known, all the values that `elapsed` may hold
+        self._with_ends, self._without_ends = backend.graphs(self._step_and_reset), backend.graphs(self._step_on)
         self.seed(seed)
 
-    def _at_present(self) -> CompiledEnv:
-        """Returns the env with the columns of the present state as its attributes."""
-        for name, column in zip(self.env.state, self.state.unbind(1), strict=True):
-            setattr(self.env, name, column)
+    def _holding(self, fields: Iterable[Tensor]) -> Any:
+        """Returns the env with these values of its state as its attributes."""
+        for name, values in zip(self.env.state, fields, strict=True):
+            setattr(self.env, name, values)
         return self.env
 
-    def _collect(self) -> Tensor:
-        """Returns the state [N, fields] that the env's attributes now hold."""
-        columns = [getattr(self.env, name) for name in self.env.state]
-        return torch.stack([x if isinstance(x, Tensor) else torch.full_like(self.state[:, 0], x) for x in columns], 1)
+    def _held(self) -> list[Tensor]:
+        """Returns the values of the state that the env's attributes now hold."""
+        fields = [getattr(self.env, name) for name in self.env.state]
+        return [x if isinstance(x, Tensor) else torch.full_like(self._fields[0], x) for x in fields]
+
+    def _action(self, actions: Tensor) -> Any:
+        return actions if self.spec.discrete else actions.unbind(-1)
 
     def _first_states(self) -> Tensor:
-        self.env.reset(_Draws(self.streams))  # type: ignore[arg-type]
-        return self._collect()
+        self.env.reset(_Draws(self.streams))
+        return torch.stack(self._held())
 
-    def _observe(self, obs: Tensor) -> Tensor:
+    def _observe(self, obs: Tensor, fields: Iterable[Tensor] | None = None) -> Tensor:
         writes = _Writes()
-        self._at_present().observe(writes)  # type: ignore[arg-type]
+        self._holding(self._fields if fields is None else fields).observe(writes)
         return writes.store(obs)
+
+    def _know_ages(self, ages: Iterable[int]) -> None:
+        self._ages = None if self.env.terminates else set(ages)
 
     def reset(self, same_seed: int = 1, again: bool = False) -> Tensor:
         following = self._prepare_streams(same_seed, again)
-        self.state.copy_(self._first_states())
+        self._fields.copy_(self._first_states())
         self.streams.copy_(following)
-        for tensor in (self.latest.done, self.elapsed, self.episodes.running):
-            tensor.zero_()
+        self.elapsed.zero_()
+        self.episodes.running.zero_()
+        self._know_ages([0])
         return self._observe(self.latest.obs)
 
-    def advance(self, actions: Tensor) -> Step:
-        """Steps and resets the envs, without counting or logging. It is safe to capture in a CUDA graph."""
-        step, action = self.latest, actions.view(-1) if self.spec.discrete else actions.double().unbind(1)
-        reward, terminated = self._at_present().step(action, None)  # type: ignore[arg-type]
-        self.state.copy_(self._collect())
+    def _advance(self, actions: Tensor) -> Any:
+        """Moves the state on, and sets the latest rewards. Returns where the env has terminated."""
+        actions = actions.view(-1) if self.spec.discrete else actions
+        reward, terminated = self._holding(self._fields).step(self._action(actions), None)
+        torch._foreach_copy_(self._fields.unbind(), self._held())
         self.elapsed.add_(1)
-        for buffer, value in ((step.reward, reward), (step.terminated, terminated)):
-            _ = buffer.copy_(value) if isinstance(value, Tensor) else buffer.fill_(value)
+        _set(self.latest.reward, reward)
+        return terminated
+
+    def _step_on(self, actions: Tensor) -> None:
+        self._advance(actions)
+        self._observe(self.latest.obs)
+        self.episodes.extend(self.latest.reward)
+
+    def _step_and_reset(self, actions: Tensor) -> None:
+        step = self.latest
+        _set(step.terminated, self._advance(actions))
         step.done.copy_(step.terminated | (self.elapsed >= self.time_limit) if self.time_limit else step.terminated)
         self._observe(step.final_obs)
         self._begin_where(step.done)
         self._observe(step.obs)
-        return step
-
-    def _begin_where(self, chosen: Tensor) -> None:
-        self.state.copy_(torch.where(chosen[:, None], self._first_states(), self.state))
-        self.streams.copy_(torch.where(chosen, random_bits(self.streams, NEXT_EPISODE), self.streams))
-        self.elapsed.masked_fill_(chosen, 0)
-
-    def _advance_and_log(self, actions: Tensor) -> None:
-        step = self.advance(actions)
         self.episodes.record(step.reward, step.done)
 
+    def _begin_where(self, chosen: Tensor) -> None:
+        torch.where(chosen, self._first_states(), self._fields, out=self._fields)
+        torch.where(chosen, random_bits(self.streams, NEXT_EPISODE), self.streams, out=self.streams)
+        self.elapsed.masked_fill_(chosen, 0)
+
     def send(self, actions: Tensor) -> None:
-        self._send(actions)
+        may_end = True
+        if self._ages is not None:
+            self._ages = {0 if age + 1 >= (self.time_limit or math.inf) else age + 1 for age in self._ages}
+            may_end = 0 in self._ages
+        (self._with_ends if may_end else self._without_ends)(actions)
+        self._sent = self.latest if may_end else self._no_end
+
+    def play(self, act: Callable[[Tensor], Tensor], obs: Tensor) -> tuple[Any, Tensor]:
+        """Takes T steps in the first n envs, and fills `obs` [T, n, ...] with what `act` saw.
+
+        Nothing is counted or logged, and no env is reset, so the steps after an episode's end mean nothing. Returns the
+        rewards and the terminations [T, n], which are worked out afterwards for all the steps at once.
+        """
+        fields = self._fields[:, : obs.shape[1]]
+        states, actions = [list(fields)], []
+        for seen in obs:
+            actions.append(act(self._observe(seen, states[-1])))
+            self.env.move(self._action(actions[-1]))
+            states.append(self._held())
+        history = torch.stack([values for field in zip(*states, strict=True) for values in field])
+        history = history.view(len(fields), len(states), -1)
+        fields.copy_(history[:, -1])
+        reward, terminated = self._holding(history[:, :-1]).step(self._action(torch.stack(actions)), None)
+        return reward, terminated if self.env.terminates else obs.new_zeros(obs.shape[:2], dtype=torch.bool)
 
     def recv(self) -> Step:
         self.steps += self.num_envs
-        return self.latest
+        return self._sent
 
     def step_rows(self, actions: Tensor, rows: Tensor) -> RowStep:
+        self._ages = None
         tables = (self.state, self.elapsed, self.streams) if len(rows) < self.num_envs else ()
         copies = [table.clone() for table in tables]
         self.send(actions.new_zeros(self.num_envs, *actions.shape[1:]).index_copy_(0, rows, actions))
@@ -145,6 +201,8 @@ class DeviceEnv(StreamedEnv):
 
     def restart(self, chosen: Tensor) -> Tensor:
         self._begin_where(chosen)
+        if self._ages is not None:
+            self._ages.add(0)
         self.episodes.running.masked_fill_(chosen[:, None], 0)
         return self._observe(self.latest.obs)
 
@@ -154,7 +212,8 @@ class DeviceEnv(StreamedEnv):
         return np.asarray(first.render())
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"state": self.state, "elapsed": self.elapsed, "streams": self.streams}
+        state = self.state.contiguous()
+        return super().state_dict() | {"state": state, "elapsed": self.elapsed, "streams": self.streams}
 
     def load_state_dict(self, state: dict[str, Any]) -> Tensor | None:
         super().load_state_dict(state)
@@ -162,4 +221,9 @@ class DeviceEnv(StreamedEnv):
             return None
         for name in ("state", "elapsed", "streams"):
             getattr(self, name).copy_(state[name])
+        self._know_ages(self.elapsed.tolist())
         return self._observe(self.latest.obs)
+
+
+def _set(buffer: Tensor, value: Any) -> None:
+    _ = buffer.copy_(value) if isinstance(value, Tensor) else buffer.fill_(value)

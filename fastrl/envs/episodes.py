@@ -35,14 +35,18 @@ class EpisodeLog:
         if self.arrays:
             record_step(*self.arrays, reward.numpy(), done.numpy(), self._no_info)
             return
-        self.running[:, 0] += reward
-        self.running[:, 1] += 1
+        self.extend(reward)
         order, count = done.cumsum(0), done.sum()
         kept = done & (order > count - RECENT)
         self.ring[torch.where(kept, (self.totals[0].long() + order - 1) % RECENT, RECENT)] = self.running
-        self.totals[0] += count
-        self.totals[1:] += (self.running * done[:, None]).sum(0)
-        self.running.mul_(~done[:, None])
+        self.totals[0].add_(count)
+        self.totals[1:].add_((self.running * done[:, None]).sum(0))
+        self.running.masked_fill_(done[:, None], 0)
+
+    def extend(self, reward: Tensor) -> None:
+        """Adds a step of every env, at which no episode ends."""
+        self.running[:, 0].add_(reward)
+        self.running[:, 1].add_(1)
 
     def record_info(self, values: np.ndarray) -> None:
         """Adds the values [episodes, keys] that `info=` names, for some finished episodes. NaN marks a missing one."""

@@ -30,9 +30,23 @@ sin = _pair(torch.sin, lambda x: math.sin(x))
 cos = _pair(torch.cos, lambda x: math.cos(x))
 real = _pair(torch.Tensor.double, lambda x: np.float64(x))
 whole = _pair(torch.Tensor.long, lambda x: np.int64(x))
+# Each of these is one operator on a GPU, where plain arithmetic would launch two or three. `factor` is a number.
+add_scaled = _pair(lambda x, factor, y: torch.add(x, y, alpha=factor), lambda x, factor, y: x + factor * y)
+add_product = _pair(
+    lambda x, factor, y, z: torch.addcmul(x, y, z, value=factor), lambda x, factor, y, z: x + factor * y * z
+)
 
 # SplitMix64's constants, as the signed integers that torch has.
 _GOLDEN, _MIX_1, _MIX_2 = (c - 2**64 for c in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
+
+
+def _stride(counter: Any) -> Any:
+    """Python's integers do not wrap around as tensors do."""
+    product = (counter + 1) * _GOLDEN
+    return product if isinstance(product, torch.Tensor) else (int(product) + 2**63) % 2**64 - 2**63
+
+
+_wrapping_stride = _pair(_stride, lambda counter: (np.int64(counter) + 1) * _GOLDEN)
 
 
 @portable
@@ -46,7 +60,7 @@ def mix(x: Any) -> Any:
 @portable
 def random_bits(stream: Any, counter: Any) -> Any:
     """64 random bits that depend on `(stream, counter)` alone. A stream is a mixed key, or other random bits."""
-    return mix(stream ^ (((stream & 0) + counter + 1) * _GOLDEN))
+    return mix(stream ^ _wrapping_stride(counter))
 
 
 @portable

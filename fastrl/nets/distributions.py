@@ -5,6 +5,7 @@ each group of discrete ones. Derivatives come in pairs: for the outputs, and for
 the state, which are a Gaussian's log standard deviations.
 """
 
+import functools
 import math
 
 import torch
@@ -42,9 +43,13 @@ class Gaussian:
         z = (action - self.mean) / self.std
         return weight[:, None] * z / self.std, weight @ (z.square() - 1) + entropy_weight * len(z)
 
+    @functools.cached_property
+    def _summed_variance(self) -> Tensor:
+        return self.std.square() * len(self.mean)
+
     def metric(self, change: Tensor, log_std_change: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the Hessian of the mean KL divergence, applied to a change in the means and in `log_std`."""
-        return change / (self.std.square() * len(change)), 2 * log_std_change
+        return change / self._summed_variance, 2 * log_std_change
 
 
 class Groups:

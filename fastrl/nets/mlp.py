@@ -15,6 +15,7 @@ from fastrl.backend.machine import CPU, require_memory
 from fastrl.kernels.dense import ACTIVATIONS
 from fastrl.kernels.simd import aligned
 from fastrl.nets import mlp_passes
+from fastrl.nets.mlp_torch import TorchMlpModel
 from fastrl.nets.model import Model
 
 _WORK_PER_THREAD = 8_000_000  # multiply-adds; fewer do not repay waking a thread
@@ -157,4 +158,6 @@ def make_model(module: nn.Module, backend: Backend, half: nn.Module | None = Non
     """The fastest model there is for this module on this backend."""
     if isinstance(module, Mlp) and backend.kernels:
         return MlpModel(module, backend, extra)
+    if isinstance(module, Mlp) and module.layers[-1].splits == 1:
+        return TorchMlpModel(module, backend, extra)
     return Model(module, backend, half, extra)

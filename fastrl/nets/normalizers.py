@@ -75,7 +75,7 @@ class Normalizer(Encoder):
             return torch.from_numpy(sums).view(2, *self.mean.shape)
         centred = obs.double() - self.mean
         if counted is not None:
-            centred *= counted.view(-1, *[1] * self.mean.ndim)
+            centred = torch.where(counted.view(-1, *[1] * self.mean.ndim), centred, 0)
         share = self.mean.numel() / centred[0].numel()
         return torch.stack([x.sum(0).sum_to_size(self.mean.shape) for x in (centred, centred.square())]) * share
 

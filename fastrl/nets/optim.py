@@ -54,35 +54,49 @@ class Optimizer:
     ) -> None:
         self.params, self.grad = params, grad
         self.mean, self.square = torch.zeros_like(params), torch.zeros_like(params)
-        self._scalars = torch.tensor([lr, 0, 0], dtype=torch.float64, device=params.device)
+        counting = torch.float64 if backend.kernels else torch.float32  # torch's fused step takes no other
+        self._scalars = torch.tensor([lr, 0, 0], dtype=counting, device=params.device)
         self.lr, self.steps, self.skipped = self._scalars
         rule = (*_DECAYS[kind], kind == "adam", eps, clip_norm or math.inf, clip_value or math.inf)
         self._rule, self._kernels = Rule(*map(float, rule)), backend.kernels
         if backend.kernels:
             tensors = (params, grad, self.mean, self.square, self._scalars)
             self.arrays = OptimizerArrays._make([*(tensor.numpy() for tensor in tensors), self._rule])
+        else:
+            self._verdict = torch.zeros_like(self._scalars)  # what the latest step adds to the scalars
+            self._endless = torch.full_like(self.steps, 1e9)  # after so many steps Adam's corrections are 1
 
     def step(self) -> None:
         if self._kernels:
             step(self.arrays)
             return
-        decay, square_decay, debias, eps, clip_norm, clip_value = self._rule
-        norm = self.grad.norm()
-        good = norm.isfinite()
-        self.steps.add_(good)
-        self.skipped.add_(~good)
-        grad = torch.where(good, self.grad * (clip_norm / (norm + 1e-6)).clamp(max=1), 0).clamp(-clip_value, clip_value)
-        self.mean.lerp_(grad, good * (1 - decay))
-        self.square.lerp_(grad * grad, good * (1 - square_decay))
-        steps = self.steps.clamp(min=1)
-        spread = (self.square / (1 - debias * square_decay**steps)).sqrt_().add_(eps)
-        self.params.addcdiv_(self.mean * (good * -self.lr / (1 - debias * decay**steps)), spread)
+        rule, grad, norm = self._rule, self.grad, torch.linalg.vector_norm(self.grad)
+        _, taken, refused = self._verdict.unbind()
+        torch.logical_not(torch.lt(norm, math.inf, out=taken), out=refused)
+        self._scalars.add_(self._verdict)
+        if rule.clip_norm < math.inf:
+            grad = grad / (norm / rule.clip_norm).clamp_(min=1)
+        if rule.clip_value < math.inf:
+            grad = grad.clamp(-rule.clip_value, rule.clip_value)
+        torch._fused_adam_(  # the one operator behind torch.optim.Adam(fused=True)
+            *([tensor] for tensor in (self.params, grad, self.mean, self.square)),
+            [],
+            [self.steps if rule.debias else self._endless],
+            lr=self.lr,
+            beta1=rule.decay,
+            beta2=rule.square_decay,
+            weight_decay=0.0,
+            eps=rule.eps,
+            amsgrad=False,
+            maximize=False,
+            found_inf=refused,
+        )
 
     def state_dict(self) -> dict[str, Any]:
-        return {"mean": self.mean, "square": self.square, "scalars": self._scalars}
+        return {"mean": self.mean, "square": self.square, "scalars": self._scalars.double()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, tensor in self.state_dict().items():
+        for name, tensor in (("mean", self.mean), ("square", self.square), ("scalars", self._scalars)):
             tensor.copy_(state[name])
 
 

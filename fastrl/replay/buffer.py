@@ -1,7 +1,8 @@
 """A replay buffer: storage, a sampler that keeps up with it, and named columns of the user's own.
 
-On a GPU the storage is on the device if it fits, and uniform draws then never leave it. The sum tree and the rank heap
-stay on the host. They hear of new transitions and of new priorities when the buffer is next synchronised.
+On a GPU, the steps of envs that run there are stored there if they fit, and uniform draws then never leave the device.
+Otherwise the host keeps the storage, as `host.py` explains. The sum tree and the rank heap always stay on the host.
+They hear of new transitions and of new priorities when the buffer is next synchronised.
 """
 
 import collections
@@ -16,10 +17,11 @@ from torch import Tensor
 
 from fastrl.backend import CPU, Backend
 from fastrl.backend.machine import free_memory, require_memory
-from fastrl.backend.transfer import Mailbox, download, upload
+from fastrl.backend.transfer import Mailbox, copy_to, download, upload
 from fastrl.envs.base import Step
 from fastrl.envs.spec import Spec
 from fastrl.errors import UsageError
+from fastrl.replay.host import HostStorage, SplitStorage
 from fastrl.replay.rank_heap import RankSampler
 from fastrl.replay.sampler import Sampler
 from fastrl.replay.storage import Batch, Change, Layout, Storage, zeros
@@ -52,6 +54,7 @@ class ReplayBuffer:
         reward_limit, priority_limit: The largest size that a stored reward and a TD error count for.
         auto_sort: Whether a rank sampler sorts itself.
         seed, backend: Seed the draws, and say where the batches go.
+        envs_on_host: Whether the steps reach a GPU from the host, which then keeps all but their frames.
 
     Attributes:
         columns: The tables by name, each [slots, *shape].
@@ -75,6 +78,7 @@ class ReplayBuffer:
         auto_sort: bool = True,
         seed: int = 0,
         backend: Backend = CPU,
+        envs_on_host: bool = False,
     ) -> None:
         if min(num_envs, capacity, batch_size, n_step) < 1:
             raise UsageError("num_envs, capacity, batch_size and n_step must each be at least 1.")
@@ -84,15 +88,20 @@ class ReplayBuffer:
         self.prioritized, self.priority_limit = sampler != "uniform", priority_limit
         layout = Layout.of(spec, num_envs, capacity, n_step)
         wanted = dict(columns or {}) | ({"action_mask": ((spec.action_size,), torch.bool)} if spec.masked else {})
-        self.resident = _find_room(spec, layout.slots, wanted, capacity, batch_size, self.device)
+        fits = _find_room(spec, layout.slots, wanted, capacity, batch_size, self.device)
+        self.resident = fits and not (envs_on_host and backend.static_shapes)
 
-        self.storage = Storage(spec, layout, gamma, backend if self.resident else CPU, reward_limit)
+        self._host: HostStorage | None = None
+        if self.resident:
+            self.storage = Storage(spec, layout, gamma, backend, reward_limit)
+            self.current, self.batch = self.storage.current, self.storage.empty_batch(batch_size)
+        else:
+            on_host = SplitStorage if fits else HostStorage
+            self.storage = self._host = on_host(spec, layout, gamma, reward_limit, batch_size, self.device)
+            self.current, self.batch = self._host.current_there, self._host.sent
         self.columns = {
             name: zeros((layout.slots + 1, *shape), kind, self.device) for name, (shape, kind) in wanted.items()
         }
-        self.current = self.storage.current.to(self.device)
-        self.batch = self.storage.empty_batch(batch_size, self.device)
-        self._staged = self.batch if self.resident else self.storage.empty_batch(batch_size)
 
         self._mailbox = Mailbox(deferred=backend.static_shapes)
         self._stream = Stream(derive(seed, "draws"), backend)
@@ -127,23 +136,20 @@ class ReplayBuffer:
     def update(self, td_errors: Tensor) -> None:
         """Gives the latest batch's transitions new priorities, from their TD errors [batch_size]."""
         if self.prioritized:
-            self._mailbox.post(self._prioritize, self.batch.slot, td_errors.detach())
+            slots = (self._host.staged if self._host else self.batch).slot
+            self._mailbox.post(self._prioritize, slots, td_errors.detach())
 
     # The halves of those methods follow. The device's half is safe to capture in a CUDA graph, and the host's is not.
 
     def restart(self, obs: Tensor, action_mask: Tensor | None) -> Change:
-        change = self._to_device(self.storage.start(obs.to(self.storage.device)))
+        change = self._host.start_from(obs) if self._host else self.storage.start(obs)
         if action_mask is not None:
             self.columns["action_mask"][self.current] = action_mask
         return change
 
     def store(self, action: Tensor, step: Step, on_host: Step | None = None) -> Change:
         """Writes a step. `on_host` spares a storage on the host the download of a step that came from there."""
-        if self.resident:
-            change = self.storage.add(action, step)
-        else:
-            on_host = on_host or Step._make(None if part is None else part.cpu() for part in step)
-            change = self._to_device(self.storage.add(action.cpu(), on_host))
+        change = self._host.add_from(action, step, on_host) if self._host else self.storage.add(action, step)
         if step.action_mask is not None and step.final_action_mask is not None:
             self.columns["action_mask"][change.final] = step.final_action_mask
             self.columns["action_mask"][self.current] = step.action_mask
@@ -163,12 +169,12 @@ class ReplayBuffer:
         if self.sampler is None:
             return
         slots, weights = self.sampler.sample(len(self.batch.slot), beta)
+        batch = self._host.staged if self._host else self.batch
+        copy_to(batch.slot, torch.from_numpy(slots))
         if self.prioritized:
-            self._staged.weight.copy_(upload(weights, self.storage.device))
-        self._staged.slot.copy_(upload(slots, self.storage.device))
-        if not self.resident:
-            for part, staged in zip(self.batch, self.storage.gather(self._staged), strict=True):
-                part.copy_(upload(staged, self.device))
+            copy_to(batch.weight, torch.from_numpy(weights))
+        if self._host:
+            self._host.send()
 
     def gather(self) -> Batch:
         """Gathers the chosen transitions into the batch."""
@@ -176,27 +182,22 @@ class ReplayBuffer:
             size, filled = len(self.batch.slot), self.storage.drawable.cumsum(0)
             strata = (torch.arange(size, device=self.device) + self._stream.uniform(size).double()) / size
             self.batch.slot.copy_(torch.searchsorted(filled, (strata * filled[-1]).long(), right=True))
-        return self.storage.gather(self.batch) if self.resident else self.batch
+        return self._host.complete(self.batch) if self._host else self.storage.gather(self.batch)
 
     def read(self, slots: Tensor) -> Batch:
         """Returns a new batch of the transitions at these slots."""
         batch = self.storage.empty_batch(len(slots))
         batch.slot.copy_(slots)
         self.storage.gather(batch)
-        return batch if self.resident else Batch._make(upload(part, self.device) for part in batch)
+        return self._host.complete(Batch._make(upload(part, self.device) for part in batch)) if self._host else batch
 
     def drawable(self) -> Tensor:
         """Returns the slots that can be drawn, on the storage's device. It reads back."""
         return self.storage.drawable.nonzero()[:, 0]
 
     def observations(self, slots: Tensor) -> Tensor:
-        return self.storage.observations(slots.to(self.storage.device)).to(self.device)
-
-    def _to_device(self, change: Change) -> Change:
-        if self.resident:
-            return change
-        self.current.copy_(upload(self.storage.current, self.device))
-        return Change._make(upload(part, self.device) for part in change)
+        """Returns the observations at these slots, on the device."""
+        return self._host.observations_there(slots.cpu()) if self._host else self.storage.observations(slots)
 
     def _register(self, evicted: np.ndarray, entered: np.ndarray, errors: np.ndarray | None = None) -> None:
         assert self.sampler is not None
@@ -229,7 +230,6 @@ class ReplayBuffer:
         """Takes what `state_dict` returned, into a buffer that was built with the same arguments."""
         self.synchronize()
         self.storage.load_state_dict(state["storage"])
-        self.current.copy_(self.storage.current)
         for name, column in self.columns.items():
             column[: len(state["columns"][name])] = state["columns"][name]
         self._stream.load_state_dict(state["stream"])
@@ -242,7 +242,7 @@ class ReplayBuffer:
 def _find_room(
     spec: Spec, slots: int, columns: dict[str, Column], capacity: int, batch_size: int, device: torch.device
 ) -> bool:
-    """Refuses a buffer that fits nowhere. Returns whether its storage can be on the device, beside the columns."""
+    """Refuses a buffer that fits nowhere. Returns whether its frames can be on the device, beside the columns."""
     stored = Storage.bytes_per_slot(spec)
     in_columns = sum(math.prod(shape) * kind.itemsize for shape, kind in columns.values())
     resident, needs = fits_on(device, slots * (stored + in_columns)), collections.Counter[torch.device]()

@@ -79,12 +79,12 @@ class Storage:
     ) -> None:
         self.layout, self.reward_limit = layout, reward_limit
         self.device, self._kernels = backend.device, backend.kernels
-        self._shape, self._dtype = spec.shape, getattr(torch, spec.dtype)
+        self._shape, self._dtype = self._observation(spec)
 
         def table(dtype: torch.dtype, *shape: int) -> Tensor:
             return zeros((layout.slots + 1, *shape), dtype, self.device)
 
-        self.frame = table(self._dtype, math.prod(spec.shape) // spec.stack)
+        self.frame = table(self._dtype, math.prod(self._shape) // spec.stack)
         self.age = table(torch.int16)  # earlier frames of the episode that belong to this row's stack
         self.final, self.drawable, self.terminated = (table(torch.bool) for _ in range(3))
         action_shape = () if spec.discrete else (spec.action_width,)
@@ -104,6 +104,9 @@ class Storage:
             tensors = (*tables.values(), self.cursor, self.current, *self._change)
             numbers = (layout.rows, layout.stack, layout.n_step, float(reward_limit), self._horizon)
             self.arrays = pack(StorageArrays._make([*numbers, *(tensor.numpy() for tensor in tensors)]))
+
+    def _observation(self, spec: Spec) -> tuple[tuple[int, ...], torch.dtype]:
+        return spec.shape, getattr(torch, spec.dtype)
 
     @staticmethod
     def bytes_per_slot(spec: Spec) -> int:

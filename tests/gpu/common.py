@@ -1,30 +1,67 @@
 """Small settings of every agent that between them reach each captured function."""
 
+from torch import nn
+
+from examples.scheduling import Scheduling
 from fastrl.agents.api import Context
 from fastrl.agents.registry import family
 from fastrl.backend import Backend
 from fastrl.runs.config import resolve
+from tests.envs.simulators import TorchCounters
+
+
+def own_net(shape, outputs):
+    return nn.Sequential(nn.Flatten(), nn.Linear(shape[0], 8), nn.LayerNorm(8), nn.GELU(), nn.Linear(8, outputs))
+
+
+def tensor_env(num_envs):
+    return TorchCounters(num_envs, device="cuda")
+
 
 _Q = {"warmup_steps": 32, "num_envs": 8, "batch_size": 16, "replay_ratio": 2, "capacity": 64, "epsilon_steps": 150}
-_Q |= {"target_every": 40, "lr_halving": 50, "n_step": 2, "env_kwargs": {"max_episode_steps": 5}}
+_Q |= {"target_every": 40, "lr_halving": 50, "n_step": 2}
+_SHORT = {"env_kwargs": {"max_episode_steps": 5}}
+_TRPO = {"num_envs": 8, "batch_steps": 32, "critic_batch": 16, "critic_epochs": 2, "cg_iterations": 2}
+_PPO = {"num_envs": 8, "batch_steps": 32, "minibatch": 20, "epochs": 2}
+_ES = {"population": 8, "episode_cap": 12}
+_ATARI = _Q | _SHORT | {"num_envs": 2, "warmup_steps": 8, "batch_size": 4}
+_MASKED = {"action_mask": True}
+
 CASES = {
-    "dqn": ("dqn", "CartPole-v1", _Q),
-    "dqn-rank": ("dqn", "CartPole-v1", _Q | {"replay": "rank", "entry": "td", "optimizer": "rmsprop"}),
-    "bootdqn": ("bootdqn", "Fruit-v0", _Q | {"heads": 2, "hidden": (8,), "mask_probability": 0.5}),
-    "trpo": ("trpo", "Pendulum-v1", {"num_envs": 8, "batch_steps": 32, "critic_batch": 16, "cg_iterations": 2}),
-    "trpo-discrete": ("trpo", "CartPole-v1", {"num_envs": 8, "batch_steps": 32, "cg_iterations": 2}),
-    "ppo": ("ppo", "Pendulum-v1", {"num_envs": 8, "batch_steps": 32, "minibatch": 20, "epochs": 2}),
-    "es": ("es", "CartPole-v1", {"population": 8, "episode_cap": 12, "chunk": 6}),
-    "es-low-rank": ("es", "Pendulum-v1", {"population": 8, "episode_cap": 6, "rank": 2}),
+    "dqn": ("dqn", "CartPole-v1", _Q | _SHORT),
+    "dqn-rank": ("dqn", "CartPole-v1", _Q | _SHORT | {"replay": "rank", "entry": "td", "optimizer": "rmsprop"}),
+    "bootdqn": ("bootdqn", "Fruit-v0", _Q | _SHORT | {"heads": 2, "hidden": (8,), "mask_probability": 0.5}),
+    "atari": ("dqn", "Breakout-v5", _ATARI),
+    "trpo": ("trpo", "Pendulum-v1", _TRPO | {"env_kwargs": {"max_episode_steps": 3}}),
+    "trpo-discrete": ("trpo", "CartPole-v1", _TRPO),
+    "ppo": ("ppo", "Pendulum-v1", _PPO),
+    "es": ("es", "CartPole-v1", _ES | {"chunk": 6}),
+    "es-low-rank": ("es", "Pendulum-v1", _ES | {"episode_cap": 6, "rank": 2}),
     "es-conv-lstm": ("es", "Fruit-v0", {"population": 4, "net": "conv-lstm", "hidden": (4,)}),
 }
-ATARI = ("dqn", "Breakout-v5", _Q | {"num_envs": 2, "warmup_steps": 8, "batch_size": 4})
+# What users bring, for every agent. `Scheduling` is a CompiledEnv, so it steps on the host.
+_SIZES = {"dqn": _Q, "bootdqn": _Q | {"heads": 2}, "trpo": _TRPO, "ppo": _PPO, "es": _ES}
+_BROUGHT = {
+    "compiled-env": (Scheduling, _MASKED),
+    "tensor-env": (tensor_env, _MASKED),
+    "own-net": ("CartPole-v1", {"net": own_net}),
+}
+FEATURES = {
+    f"{agent}-{name}": (agent, env, sizes | options)
+    for agent, sizes in _SIZES.items()
+    for name, (env, options) in _BROUGHT.items()
+} | {
+    "dqn-quantiles": ("dqn", Scheduling, _Q | _MASKED | {"quantiles": 4, "entry": "td"}),
+    "atari-bf16": ("dqn", "Breakout-v5", _ATARI | {"precision": "bf16", "quantiles": 3, "replay": "proportional"}),
+    "bootdqn-bf16": ("bootdqn", "Fruit-v0", _Q | {"heads": 2, "hidden": (8,), "precision": "bf16"}),
+}
 
 
 def make(case, device, graphs, **more):
     name, env, options = case
-    settings = resolve(name, {"env": env} | options | more)
-    context = Context(settings.source, settings.run.num_envs, 0, Backend.of(device, 1, graphs), "float32")
+    settings = resolve(name, {"env": env, "precision": "float32"} | options | more)
+    backend = Backend.of(device, 1, graphs)
+    context = Context(settings.source, settings.run.num_envs, 0, backend, settings.run.precision)
     return family(name).load()(settings.config, context)
 
 

@@ -95,6 +95,7 @@ class QAgent(Agent):
         self.phases.enter("act")
         action, steps = self._act(), self.env.steps
         self.phases.enter("env")
+        action = action.cpu() if self.context.source.on_host else action  # the env and the replay share one download
         self.env.send(action)
         step = None if self.overlap else self.env.recv()
         self.phases.enter("learn")
@@ -178,7 +179,7 @@ class QAgent(Agent):
         """Takes a step in its parts, as a captured function must. Returns what the sampler has to hear of it."""
         step = Step(*parts)
         self.explorer.bootstrap(step.done)
-        change = self.replay.store(action, step, None if self.replay.resident else self.env.on_host(step))
+        change = self.replay.store(action, step, self.env.on_host(step) if self.context.source.on_host else None)
         self.prior.follow(step, change)
         return change, self._entry_errors(change)
 
@@ -282,6 +283,7 @@ def _replay(options: QOptions, context: Context, backend: Backend) -> ReplayBuff
         auto_sort=not options.sort_every,
         seed=context.seed,
         backend=backend,
+        envs_on_host=context.source.on_host,
     )
 
 

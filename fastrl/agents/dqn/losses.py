@@ -38,7 +38,7 @@ Loss = Callable[[QBatch], tuple[Tensor, Tensor]]
 
 def dueling_q(streams: Tensor) -> Tensor:
     """Returns Q [..., A] from A advantages followed by a value."""
-    advantage, value = streams[..., :-1], streams[..., -1:]
+    advantage, value = streams.split([streams.shape[-1] - 1, 1], -1)
     return value + advantage - advantage.mean(-1, keepdim=True)
 
 
@@ -75,8 +75,7 @@ def huber(batch: QBatch) -> tuple[Tensor, Tensor]:
 
 
 def _huber(errors: Tensor) -> Tensor:
-    slope = errors.clamp(-1, 1)
-    return slope * (errors - 0.5 * slope)
+    return torch.nn.functional.huber_loss(errors, errors.new_zeros(()).expand_as(errors), reduction="none")
 
 
 def quantile_losses(predicted: Tensor, targets: Tensor) -> Tensor:

@@ -7,12 +7,12 @@ from fastrl.backend import TORCH_CPU
 
 def workload(agent: QAgent, steps: int, updates: int) -> dict[str, tuple[float, str]]:
     """Returns the "FLOP" or the bytes, "B", of each phase over so many steps and updates."""
-    options, obs = agent.options, agent.replay.batch.obs
+    options, obs = agent.options, agent.replay.observations(agent.replay.batch.slot)
     actor = agent.actor
     if options.net == "fruit" and actor.backend.kernels:  # torch counts only the products that it does itself
         actor = QFunction(options, actor.spec, TORCH_CPU)
     flops = actor.online.flops(actor.encode(obs))
-    stored = (steps * flops, "FLOP") if options.prior_scale else (steps * agent.replay.storage.frame[0].nbytes, "B")
+    stored = (steps * flops, "FLOP") if options.prior_scale else (steps * obs[0].nbytes // actor.spec.stack, "B")
     return {
         "act": (steps * flops, "FLOP"),
         "store": stored,

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastrl.agents.es import members
 from fastrl.agents.es.actor import EsActor
-from fastrl.envs.base import BatchedEnv, RowStep
+from fastrl.envs.base import BatchedEnv
 from fastrl.envs.device import DeviceEnv
 from fastrl.nets.population import Population
 from fastrl.phases import Phases
@@ -75,7 +75,7 @@ class Episodes:
         self.phases.enter("act")
         actions = self._act()
         self.phases.enter("env")
-        step, running = self._step_env(actions), self.running
+        step, running = self.env.step_rows(actions, self.rows), self.running
         running.returns.addcmul_(step.reward, self.alive)
         running.lengths.add_(self.alive)
         if step.info is not None:
@@ -92,9 +92,6 @@ class Episodes:
         if self.memory is not None and memory is not None:
             self.memory.copy_(memory)
         return actions
-
-    def _step_env(self, actions: Tensor) -> RowStep:
-        return self.env.step_rows(actions, self.rows)
 
     def drop_finished(self) -> None:
         """Takes the members whose episodes are over out of the batch."""
@@ -144,25 +141,48 @@ class MlpEpisodes(Episodes):
         return super().outcome()._replace(sums=torch.from_numpy(self._sums.sum(0)).view_as(self.running.sums))
 
 
-class DeviceEpisodes(Episodes):
-    """Plays in the first rows of an env on the device. Nobody leaves the batch, so a graph can capture `step`."""
+class DeviceEpisodes:
+    """Episodes in the first rows of an env on the device. Nobody leaves the batch, so a graph can capture `advance`.
 
-    env: DeviceEnv
+    Args:
+        steps: How many steps one call of `advance` takes.
+    """
 
-    def restart(self, scales: Tensor) -> None:
+    def __init__(self, actor: EsActor, population: Population, env: DeviceEnv, steps: int) -> None:
+        self.actor, self.population, self.env, count = actor, population, env, len(population.members)
+        self.alive = torch.ones_like(population.members, dtype=torch.bool)
+        self.running = Outcome.blank(count, actor, env)
+        self._memory = actor.blank_state(count)
+        self._obs = env.latest.obs.new_zeros(steps, count, *env.spec.shape)
+        self._steps = torch.arange(steps, device=env.device)[:, None]
+        self._cap = self._steps.new_zeros(())
+
+    def restart(self, scales: Tensor, cap: int) -> None:
         """Begins again, in the same memory, from the env's latest reset and the population's present noise."""
         self.population.renew(scales)
         self.alive.fill_(True)
-        for tensor in (self.running.returns, self.running.lengths, self.running.sums, self.memory):
+        self._cap.fill_(cap)
+        for tensor in (self.running.returns, self.running.lengths, self.running.sums, self._memory):
             if tensor is not None:
                 tensor.zero_()
 
-    def _step_env(self, actions: Tensor) -> RowStep:
-        count = len(actions)
-        if spare := self.env.num_envs - count:
-            actions = torch.cat([actions, actions.new_zeros(spare, *actions.shape[1:])])
-        step = self.env.advance(actions)
-        return RowStep(step.obs[:count], step.reward[:count], step.done[:count])
+    def advance(self) -> None:
+        """Takes the steps, and then adds up those that came before each episode's end."""
+        actor, running = self.actor, self.running
+        reward, terminated = self.env.play(self._act, self._obs)
+        counted = self.alive & (terminated.cumsum(0) == terminated) & (self._steps < self._cap - running.lengths)
+        running.returns.add_(torch.where(counted, reward, 0).float().sum(0, dtype=torch.float64))
+        running.lengths.add_(counted.sum(0))
+        self.alive.masked_fill_(terminated.any(0), False)
+        if actor.normalizes:
+            running.sums.add_(actor.standardise.sums(actor.encode(self._obs.flatten(0, 1)), counted.flatten()))
+
+    def _act(self, obs: Tensor) -> Tensor:
+        actions, memory = self.actor.transition(self.actor.encode(obs), self._memory, None, self.population)
+        if self._memory is not None and memory is not None:
+            self._memory.copy_(memory)
+        return actions
 
     def outcome(self) -> Outcome:
+        """Returns every member's outcome so far."""
         return Outcome(*(part.clone() for part in self.running))

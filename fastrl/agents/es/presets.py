@@ -56,6 +56,7 @@ FEATURES = preset(
     adaptive_sigma=True,
     optimizer="normalized",
     lr_halving=600,
+    weight_decay=0.02,  # or the weights grow until a perturbation changes no action, and the search stops where it is
     averaging=0.1,
     default_steps=2_000_000,
     eval_every=50_000,
@@ -74,7 +75,7 @@ FRUGAL = FEATURES | preset(
     eval_every=20_000,
     report_every=20_000,
 )
-GRIDS = preset(EsOptions, population=512, eval_episodes=200)
+GRIDS = preset(EsOptions, population=512, lr_halving=0, weight_decay=0.05, eval_episodes=200)
 IMAGES = preset(
     EsOptions,
     net="conv-lstm",

@@ -23,10 +23,10 @@ from fastrl.envs.native import StreamedEnv
 from fastrl.kernels.portable import mix, random_bits
 from fastrl.nets.mlp import MlpModel
 from fastrl.nets.population import Population
-from fastrl.phases import Phases
 from fastrl.seeding import derive
 
 _STEPS_BETWEEN_READS = 32  # reading whether any member still plays makes the host wait for a GPU
+_MOST_OBSERVED = 2**26  # numbers that are kept of those steps' observations
 _ROWS_APART = 128  # threads whose envs were any closer would write to the same cache lines
 _SECONDS_IN_KERNEL = 0.03
 
@@ -89,30 +89,30 @@ class Rollout:
 
 
 class DeviceRollout(Rollout):
-    """For an env that steps on the GPU: a step of all members is one graph, and the host reads back seldom."""
+    """For an env that steps on the GPU: many steps of all members are one graph, after which the host reads back."""
 
     env: DeviceEnv
 
     def prepare(self) -> None:
         """Chunks of one size share their buffers and their graph, which reads the search's one buffer of noise."""
+        longest = min(self.search.options.episode_cap, self.env.time_limit or _STEPS_BETWEEN_READS)
+        self._steps = max(1, min(_STEPS_BETWEEN_READS, longest, _MOST_OBSERVED // self.env.latest.obs.numel()))
         self._by_size: dict[int, tuple[DeviceEpisodes, Callable[[], None]]] = {}
         for scales in self.search.scales[self.own.start : self.own.stop].split(2 * self.search.chunk_pairs):
             if (count := len(scales)) not in self._by_size:
                 population = self._population(self.search.noise_buffer[: (count + 1) // 2], scales.clone())
-                obs = self.env.latest.obs[:count]
-                episodes = DeviceEpisodes(self.actor, population, self.env, population.members, obs, None, Phases())
-                self._by_size[count] = episodes, self.context.backend.graphs(episodes.step)
+                episodes = DeviceEpisodes(self.actor, population, self.env, self._steps)
+                self._by_size[count] = episodes, self.context.backend.graphs(episodes.advance)
 
     def play(self, first: int, noise: Tensor, scales: Tensor, cap: int, allowance: Allowance) -> Outcome:
         self.context.phases.enter("episodes")
-        episodes, step = self._by_size[len(scales)]
+        episodes, advance = self._by_size[len(scales)]
         self.env.streams[: len(scales)] = random_bits(self._keys[first : first + len(scales)], self.search.generation)
         self.env.reset()
-        episodes.restart(scales)
         longest, spent = min(cap, self.env.time_limit or cap), 0
-        for start in range(0, longest, _STEPS_BETWEEN_READS):
-            for _ in range(min(_STEPS_BETWEEN_READS, longest - start)):
-                step()
+        episodes.restart(scales, longest)
+        for _ in range(0, longest, self._steps):
+            advance()
             steps, playing = torch.stack([episodes.running.lengths.sum(), episodes.alive.sum()]).tolist()
             allowance.spend(steps - spent)
             spent = steps

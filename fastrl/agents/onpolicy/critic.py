@@ -64,11 +64,11 @@ class CriticTrainer:
     def _epoch(self, inputs: Tensor, targets: Tensor) -> None:
         model = self.critic.model
 
-        def backward(rows: Tensor, weight: float) -> None:
-            model.backward((model.forward(inputs[rows]) - targets[rows]) * weight)
+        def backward(weight: float, inputs: Tensor, targets: Tensor) -> None:
+            model.backward((model.forward(inputs) - targets) * weight)
             model.forget()
 
-        self.sgd.epoch(len(inputs), backward)
+        self.sgd.epoch(backward, inputs, targets)
 
     def _kernel_epoch(self, inputs: Tensor, targets: Tensor) -> None:
         order = self.sgd.stream.permutation(len(inputs)).numpy()

@@ -32,9 +32,10 @@ def advantages(
         arrays = (x.numpy() for x in (reward, value, next_value, terminated, done))
         return torch.from_numpy(_advantages(*arrays, np.float32(gamma), np.float32(gamma * lam)))
     sums = reward + gamma * torch.where(terminated, 0, next_value) - value
-    carry = ~(terminated | done) * (gamma * lam)
-    for t in reversed(range(len(sums) - 1)):
-        sums[t].addcmul_(carry[t], sums[t + 1])
+    carry, reach = torch.where((terminated | done)[:-1], 0.0, gamma * lam), 1
+    while reach < len(sums):  # each pass doubles the number of steps that a sum covers
+        sums[:-reach].add_(carry * sums[reach:])
+        carry, reach = carry[:-reach] * carry[reach:], 2 * reach
     return sums
 
 

@@ -70,21 +70,25 @@ class MinibatchSgd:
             self._arrays = SgdArrays(model.net, model.workspace(rows), self.optimizer.arrays, inputs, outputs)
         return self._arrays
 
-    def epoch(self, samples: int, backward: Callable[[Tensor, float], None]) -> None:
-        """Takes a step on each minibatch of one pass over this rank's `samples`.
+    def epoch(self, backward: Callable[..., None], *fields: Any) -> None:
+        """Takes a step on each minibatch of one pass over this rank's samples, whose `fields` are tensors or None.
 
-        `backward(rows, weight)` must set the optimizer's gradient to that of `weight` times the summed loss of `rows`.
+        `backward(weight, *fields)` must set the optimizer's gradient to that of `weight` times a minibatch's summed loss.
         """
+        samples = len(fields[0])
         order = self.stream.permutation(samples)
+        shuffled = [None if field is None else field[order] for field in fields]
         if self.ranks.size == 1:
-            minibatches = [(rows, 1 / len(rows)) for rows in order.split(self.minibatch)]
+            minibatches = [(len(rows), 1 / len(rows)) for rows in order.split(self.minibatch)]
         else:  # each rank supplies its share of every minibatch
             total = self.ranks.total(samples)
             count = -(-total // self.minibatch)
-            minibatches = [(rows, count / total) for rows in order.tensor_split(count)]
-        for rows, weight in minibatches:
-            if len(rows):
-                backward(rows, weight)
+            minibatches = [(len(rows), count / total) for rows in order.tensor_split(count)]
+        first = 0
+        for size, weight in minibatches:
+            if size:
+                backward(weight, *(None if field is None else field[first : first + size] for field in shuffled))
+                first += size
             else:
                 self.optimizer.grad.zero_()
             self.ranks.sum(self.optimizer.grad)

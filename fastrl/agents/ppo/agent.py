@@ -59,23 +59,23 @@ class PpoAgent(OnPolicyAgent):
 
         It takes the batch's fields one by one, because a captured function takes only tensors.
         """
-        actor, options, batch = self.actor, self.options, Batch(*fields)
+        actor, options = self.actor, self.options
         totals = old_log_prob.new_zeros(len(Figures._fields))
 
-        def backward(rows: Tensor, weight: float) -> None:
-            steps = batch.take(rows)
+        def backward(weight: float, old_log_prob: Tensor, *fields: Any) -> None:
+            steps = Batch(*fields)
             outputs = actor.model.forward(steps.inputs).requires_grad_()
             log_std = actor.log_std.clone().requires_grad_()
             with torch.enable_grad():
                 new = actor.distribution(outputs, steps.action_mask, log_std)
-                log_ratio = new.log_prob(steps.action) - old_log_prob[rows]
+                log_ratio = new.log_prob(steps.action) - old_log_prob
                 figures = clipped_loss(log_ratio, steps.advantage, new.entropy(), options.clip, options.entropy_bonus)
                 loss = weight * figures.policy_loss.sum()
             actor.backward(*torch.autograd.grad(loss, (outputs, log_std), materialize_grads=True))
             actor.model.forget()
             totals.add_(torch.stack(figures).detach().sum(1))
 
-        self.sgd.epoch(len(old_log_prob), backward)
+        self.sgd.epoch(backward, old_log_prob, *fields)
         return totals / len(old_log_prob)
 
     def check(self) -> None:

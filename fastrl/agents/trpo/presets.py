@@ -15,6 +15,8 @@ _preset = functools.partial(preset, TrpoOptions, report_every=1)
 
 TUNED = _preset(delta_hold=200_000)
 COSTLY = _preset(cg_iterations=15, cg_damping=0.05)
+# A policy over a few actions hardens in a few long steps, and then never finds the better habit.
+CHOICES = _preset(activation="relu", entropy_bonus=0.05, delta=0.015)
 PIXELS = _preset(fisher_fraction=0.1)
 WIDE = shared.WIDE | _preset(critic_batch=4096, critic_epochs=4, fisher_fraction=0.1, delta_hold=5_000_000)
 
@@ -66,4 +68,6 @@ def defaults(spec: "Spec", given: dict[str, Any]) -> dict[str, Any]:
         settings |= PIXELS
     elif shared.has_costly_steps(given):
         settings |= COSTLY
+    if kind == "vector" and spec.action_groups:
+        settings |= CHOICES
     return settings | WIDE if given.get("preset") == "wide" else settings

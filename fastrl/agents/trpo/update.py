@@ -68,18 +68,18 @@ def conjugate_gradient(
     Once the squared residual is within `tolerance`, x stops moving. With static shapes nothing is read back.
     """
     x, residual, direction = torch.zeros_like(b), b.clone(), b.clone()
-    size = residual @ residual
+    size, zero = residual @ residual, b.new_zeros(())
     for _ in range(iterations):
         if not backend.static_shapes and size <= tolerance:
             break
         image = product(direction)
         curvature = direction @ image
         going = (size > tolerance) & (curvature > 0)
-        step = torch.where(going, size / curvature, 0)
+        step = torch.where(going, size / curvature, zero)
         x.addcmul_(direction, step)
         residual.addcmul_(image, step, value=-1)
         size, before = residual @ residual, size
-        direction = torch.addcmul(residual, direction, torch.where(going, size / before, 0))
+        direction = torch.addcmul(residual, direction, torch.where(going, size / before, zero))
     return x, residual
 
 

@@ -8,9 +8,10 @@ from gymnasium import spaces
 
 from fastrl.envs import pictures
 from fastrl.envs.device import PortableEnv
-from fastrl.kernels.portable import cos, sin
+from fastrl.kernels.portable import add_product, add_scaled, cos, sin
 
-GRAVITY, TOTAL_MASS, POLE_MASS, HALF_LENGTH, DT = 9.8, 1.1, 0.1, 0.5, 0.02
+GRAVITY, FORCE, TOTAL_MASS, POLE_MASS, HALF_LENGTH, DT = 9.8, 10.0, 1.1, 0.1, 0.5, 0.02
+LEVER = POLE_MASS * HALF_LENGTH
 MAX_ANGLE = math.radians(12)
 _HIGH = np.array([4.8, np.inf, 2 * MAX_ANGLE, np.inf], np.float32)
 
@@ -27,13 +28,19 @@ class CartPole(PortableEnv):
         self.angle = rng.random() * 0.1 - 0.05
         self.spin = rng.random() * 0.1 - 0.05
 
-    def step(self, action: Any, rng: Any) -> tuple[Any, Any]:
+    def move(self, action: Any) -> None:
         sine, cosine = sin(self.angle), cos(self.angle)
-        push = (20 * action - 10 + POLE_MASS * HALF_LENGTH * self.spin * self.spin * sine) / TOTAL_MASS
-        swing = (GRAVITY * sine - cosine * push) / (HALF_LENGTH * (4 / 3 - POLE_MASS * cosine * cosine / TOTAL_MASS))
-        thrust = push - POLE_MASS * HALF_LENGTH * swing * cosine / TOTAL_MASS
-        self.x, self.speed = self.x + DT * self.speed, self.speed + DT * thrust
-        self.angle, self.spin = self.angle + DT * self.spin, self.spin + DT * swing
+        # The push and the thrust are in units of twice the motor's force.
+        push = add_product(action, LEVER / (2 * FORCE), self.spin * self.spin, sine) - 0.5
+        inertia = HALF_LENGTH * 4 / 3 / GRAVITY - LEVER / (TOTAL_MASS * GRAVITY) * cosine * cosine
+        swing = add_product(sine, -2 * FORCE / (TOTAL_MASS * GRAVITY), cosine, push) / inertia
+        thrust = add_product(push, -LEVER / (2 * FORCE), swing, cosine)
+        self.x, self.angle = add_scaled(self.x, DT, self.speed), add_scaled(self.angle, DT, self.spin)
+        self.speed = add_scaled(self.speed, DT * 2 * FORCE / TOTAL_MASS, thrust)
+        self.spin = add_scaled(self.spin, DT, swing)
+
+    def step(self, action: Any, rng: Any) -> tuple[Any, Any]:
+        self.move(action)
         return 1.0, (abs(self.x) > 2.4) | (abs(self.angle) > MAX_ANGLE)
 
     def observe(self, obs: np.ndarray) -> None:

@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 from fastrl.envs import pictures
 from fastrl.envs.device import PortableEnv
-from fastrl.kernels.portable import clip, cos, sin
+from fastrl.kernels.portable import add_product, add_scaled, clip, cos, sin
 
 DT = 0.05
 _HIGH = np.array([1, 1, 8], np.float32)
@@ -18,6 +18,7 @@ class Pendulum(PortableEnv):
     observation_space = spaces.Box(-_HIGH, _HIGH)
     action_space = spaces.Box(-2, 2, (1,))
     max_episode_steps = 200
+    terminates = False
     state = {"angle": np.float64, "spin": np.float64}
 
     def reset(self, rng: Any) -> None:
@@ -27,10 +28,10 @@ class Pendulum(PortableEnv):
     def step(self, action: Any, rng: Any) -> tuple[Any, Any]:
         torque = clip(action[0], -2.0, 2.0)
         lean = (self.angle + math.pi) % (2 * math.pi) - math.pi
-        cost = lean * lean + 0.1 * self.spin * self.spin + 0.001 * torque * torque
-        self.spin = clip(self.spin + (15 * sin(self.angle) + 3 * torque) * DT, -8.0, 8.0)
-        self.angle = self.angle + self.spin * DT
-        return -cost, False
+        reward = add_product(add_product(-lean * lean, -0.1, self.spin, self.spin), -0.001, torque, torque)
+        self.spin = clip(add_scaled(add_scaled(self.spin, 15 * DT, sin(self.angle)), 3 * DT, torque), -8.0, 8.0)
+        self.angle = add_scaled(self.angle, DT, self.spin)
+        return reward, False
 
     def observe(self, obs: np.ndarray) -> None:
         obs[0], obs[1], obs[2] = cos(self.angle), sin(self.angle), self.spin

@@ -1,0 +1,60 @@
+"""The derivatives of an MLP written out in torch, which takes half the operators that autograd launches."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastrl.backend import Backend
+from fastrl.nets.model import Model
+
+_SELU = (1.6732632423543772, 1.0507009873554805, 1.0)  # its alpha, its scale and the scale of its input
+# Each multiplies a signal by an activation's slope, given that activation's output.
+_THROUGH: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "relu": lambda signal, out: torch.ops.aten.threshold_backward(signal, out, 0),
+    "tanh": lambda signal, out: torch.ops.aten.tanh_backward(signal, out),
+    "selu": lambda signal, out: torch.ops.aten.elu_backward(signal, *_SELU, True, out),
+}
+
+
+class TorchMlpModel(Model):
+    """For an `Mlp` whose heads share their hidden layers, on any device."""
+
+    def __init__(self, module: Any, backend: Backend, extra: int = 0) -> None:
+        super().__init__(module, backend, extra=extra)
+        self._activate, self._through = getattr(torch, module.activation), _THROUGH[module.activation]
+        self._layers, self._layer_grads = self._by_layer(self.params), self._by_layer(self.grad)
+        self._inputs: list[Tensor] = []  # of each layer, in the last `forward`
+
+    def _by_layer(self, flat: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """Returns views of each layer's weight and bias."""
+        parts = self.split(flat)
+        return list(zip(parts[::2], parts[1::2], strict=True))
+
+    def forward(self, x: Tensor) -> Tensor:
+        inputs, x = [], x.flatten(1)
+        for index, (weight, bias) in enumerate(self._layers):
+            inputs.append(self._activate(x) if index else x)
+            x = torch.addmm(bias, inputs[-1], weight)
+        self._inputs = inputs
+        return x
+
+    def backward(self, grad_out: Tensor) -> None:
+        signal = grad_out
+        for index, x in reversed(list(enumerate(self._inputs))):
+            by_weight, by_bias = self._layer_grads[index]
+            torch.mm(x.T, signal, out=by_weight)
+            torch.sum(signal, 0, out=by_bias)
+            if index:
+                signal = self._through(signal @ self._layers[index][0].T, x)
+
+    def jvp(self, direction: Tensor) -> Tensor:
+        changes = self._by_layer(direction)
+        change = torch.addmm(changes[0][1], self._inputs[0], changes[0][0])
+        for x, (weight, _), (of_weight, of_bias) in zip(self._inputs[1:], self._layers[1:], changes[1:], strict=True):
+            change = torch.addmm(of_bias, x, of_weight).addmm_(self._through(change, x), weight)
+        return change
+
+    def forget(self) -> None:
+        self._inputs = []
