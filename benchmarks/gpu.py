@@ -28,7 +28,7 @@ TRAINING_SECONDS, SECONDS_FOR_A_RUN, SECONDS_FOR_TESTS, SECONDS_IN_ALL = 6, 90, 
 
 
 def measure(workload: str, mode: str, seconds: float = TRAINING_SECONDS) -> dict[str, float]:
-    """Returns the steps per second of a whole run, its warm-up and captures included, and the return that it ends on."""
+    """Returns the steps per second of a whole run, its warm-up and captures included, and its last return."""
     agent, env, options = WORKLOADS[workload]
     with tempfile.TemporaryDirectory() as out:
         summary = fastrl.train(agent, env, seconds=seconds, out=out, quiet=True, **options, **MODES[mode]).summary

@@ -119,7 +119,7 @@ def test_the_prior_is_stored_for_every_frame_also_where_a_resume_cuts_an_episode
 @pytest.mark.parametrize("mode", MODES)
 def test_no_reset_row_is_stored_and_a_timeout_bootstraps_from_its_last_observation(either_path, mode):
     with agent_of("dqn", vector(mode, {"truncate": True}), gamma=0.5, **IDLE) as agent:
-        batch = everything(run_until(agent, 6).replay.storage)
+        batch = run_until(agent, 6).replay.read(agent.replay.drawable())
     assert batch.obs[:, 0].tolist() == [0, 1, 2] * 2 and batch.next_obs[:, 0].tolist() == [1, 2, 3] * 2
     assert batch.discount.tolist() == [0.5] * 6
 

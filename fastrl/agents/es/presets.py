@@ -130,7 +130,7 @@ def _tuned(spec: "Spec", given: dict[str, Any]) -> dict[str, Any]:
     elif given.get("backend") == "native" or inputs < _FEW_INPUTS:
         settings, spread, step = FEATURES, 1.2, 0.4
     else:
-        settings, spread, step = FRUGAL | {"hidden": (min(max(8, 2 * spec.action_size), 64),)}, 0.8, 0.45
+        settings, spread, step = FRUGAL | {"hidden": (min(max(8, 2 * spec.action_size), 64),)}, 0.8, 0.85
     # A perturbation's effect on the outputs grows with the root of the number of values that the layers read.
     sigma = given.get("sigma") or spread / math.sqrt(inputs + sum(given.get("hidden", settings["hidden"])))
     settings = settings | {"sigma": float(f"{sigma:.2g}"), "lr": float(f"{step * sigma:.2g}")}

@@ -73,7 +73,7 @@ class MinibatchSgd:
     def epoch(self, backward: Callable[..., None], *fields: Any) -> None:
         """Takes a step on each minibatch of one pass over this rank's samples, whose `fields` are tensors or None.
 
-        `backward(weight, *fields)` must set the optimizer's gradient to that of `weight` times a minibatch's summed loss.
+        `backward(weight, *fields)` must set the gradient to that of `weight` times a minibatch's summed loss.
         """
         samples = len(fields[0])
         order = self.stream.permutation(samples)
