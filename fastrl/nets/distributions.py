@@ -5,7 +5,6 @@ each group of discrete ones. Derivatives come in pairs: for the outputs, and for
 the state, which are a Gaussian's log standard deviations.
 """
 
-import functools
 import math
 
 import torch
@@ -22,6 +21,7 @@ class Gaussian:
 
     def __init__(self, mean: Tensor, log_std: Tensor) -> None:
         self.mean, self.log_std, self.std = mean, log_std.clone(), log_std.exp()
+        self._summed_variance: Tensor | None = None  # kept from one call of `metric` to the next
 
     def log_prob(self, action: Tensor) -> Tensor:
         """Returns the log density [B] of whole actions: a likelihood ratio is joint, not one for each dimension."""
@@ -43,12 +43,10 @@ class Gaussian:
         z = (action - self.mean) / self.std
         return weight[:, None] * z / self.std, weight @ (z.square() - 1) + entropy_weight * len(z)
 
-    @functools.cached_property
-    def _summed_variance(self) -> Tensor:
-        return self.std.square() * len(self.mean)
-
     def metric(self, change: Tensor, log_std_change: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the Hessian of the mean KL divergence, applied to a change in the means and in `log_std`."""
+        if self._summed_variance is None:
+            self._summed_variance = self.std.square() * len(change)
         return change / self._summed_variance, 2 * log_std_change
 
 

@@ -79,7 +79,10 @@ class Optimizer:
         if rule.clip_value < math.inf:
             grad = grad.clamp(-rule.clip_value, rule.clip_value)
         torch._fused_adam_(  # the one operator behind torch.optim.Adam(fused=True)
-            *([tensor] for tensor in (self.params, grad, self.mean, self.square)),
+            [self.params],
+            [grad],
+            [self.mean],
+            [self.square],
             [],
             [self.steps if rule.debias else self._endless],
             lr=self.lr,

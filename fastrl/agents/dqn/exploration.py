@@ -57,7 +57,7 @@ class Explorer(Stateful):
             tensors = (self.heads, self.held, self._longest_hold, self._slots)
             live = (self.stream.array, *(tensor.numpy() for tensor in tensors))
             scratch = (np.empty(envs * options.heads, np.float32), np.empty(envs, np.int64))
-            self.arrays = pack(ExplorerArrays(*settings, *live, *scratch))
+            self.arrays = pack(ExplorerArrays._make([*settings, *live, *scratch]))
             self._column_arrays = self._columns.arrays()
 
     def choose(self, out: Tensor) -> Tensor:
