@@ -4,6 +4,7 @@ import math
 from abc import abstractmethod
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 
 from fastrl import kernels
@@ -15,7 +16,7 @@ from fastrl.agents.onpolicy.fused import make_collector
 from fastrl.agents.onpolicy.options import OnPolicyOptions
 from fastrl.agents.onpolicy.rollout import Batch, Rollout
 from fastrl.agents.onpolicy.sgd import MinibatchSgd
-from fastrl.agents.onpolicy.stagger import envs_to_restart
+from fastrl.agents.onpolicy.stagger import envs_to_cut_short, envs_to_restart
 from fastrl.backend.distributed import Average
 from fastrl.backend.machine import require_memory
 from fastrl.errors import Diverged, RunError
@@ -95,12 +96,19 @@ class OnPolicyAgent(Agent):
         self.phases.enter("act")
         if not self.actor.critic:  # only whole episodes count, and none may have begun under an older policy
             self.rollout.begin_at(self.env.reset(), self.env.action_mask)
-        elif self.options.stagger and (chosen := envs_to_restart(self.env, len(self.rollout.done))).any():
+        elif (chosen := self._envs_to_restart()).any():
             obs = self.env.restart(torch.from_numpy(chosen).to(self.env.device))
             if obs is not None:
                 self.rollout.begin_at(obs, self.env.action_mask)
         self.rollout.wrap_around()
         self.collector.collect(self.actor.exploration(self.stream, *self.rollout.done.shape))
+
+    def _envs_to_restart(self) -> np.ndarray:
+        options, length = self.options, len(self.rollout.done)
+        chosen = envs_to_restart(self.env, length) if options.stagger else np.zeros(self.env.num_envs, bool)
+        if 0 < options.short_episodes < (self.env.time_limit or math.inf):
+            chosen |= envs_to_cut_short(self.env, length, options.short_episodes)
+        return chosen
 
     def learn(self) -> None:
         """Updates the policy, the critic and the observation statistics from the rollout."""

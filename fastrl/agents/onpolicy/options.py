@@ -30,6 +30,9 @@ class OnPolicyOptions:
     batch_steps: int = option(2048, "Steps in a batch, rounded up to a multiple of num_envs.", low=2)
     episode_cap: int = option(0, "Cut training episodes at this length; 0 leaves it to the env.", low=0)
     stagger: bool = option(False, "Restart some envs early if their episodes would all end together.")
+    short_episodes: int = option(
+        0, "Restart every other env once its episode is this long, so that batches see more beginnings.", low=0
+    )
     gamma: float = option(0.99, "Discount.", low=0, high=1)
     critic: bool = option(True, "Use a critic and GAE. Without one, use the returns of finished episodes.")
     gae_lambda: float = option(0.95, "GAE's lambda.", low=0, high=1)

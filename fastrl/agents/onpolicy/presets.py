@@ -24,7 +24,7 @@ COMMON = _preset(
     report_every=1,
 )
 DISCRETE = _preset(entropy_bonus=0.01)
-CONTINUOUS = _preset(entropy_bonus=0.005, bound_cost=1.0)
+CONTINUOUS = _preset(entropy_bonus=0.005, bound_cost=1.0, short_episodes=200)
 GRID = _preset(normalize=False, eval_episodes=200)
 PIXELS = _preset(
     hidden=(128,), normalize=False, gamma=0.99, gae_lambda=0.95, default_steps=1_000_000, eval_every=20_480
@@ -67,6 +67,8 @@ def tuned(spec: "Spec", given: dict[str, Any]) -> dict[str, Any]:
         settings["held_noise"] = round(0.3 / spec.action_size, 3)
     if spec.kind == "vector" and spec.shape[0] >= 8 and not spec.action_groups:
         settings |= _preset(default_steps=1_000_000)
+    if given.get("stagger") is False:  # the user wants no restarts
+        settings.pop("short_episodes", None)
     if "gae_lambda" in given:  # it then serves the critic too
         del settings["critic_lambda"]
     return settings
