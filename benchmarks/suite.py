@@ -51,7 +51,7 @@ class Row(NamedTuple):
 
     @property
     def seeds(self) -> int:
-        return 3 if self.seconds >= 60 else 5
+        return 3 if self.seconds >= 60 or self in HELD_OUT else 5
 
 
 def treasure_grid() -> gymnasium.Env:
@@ -92,6 +92,15 @@ ROWS = [
     Row("es", "LunarLander-v3", 200, 40),
     Row("es", "InvertedDoublePendulum-v5", 8000, 40),
     Row("es", "Reacher-v5", -7, 40),
+]
+# No default was tuned on these, and their scores and times were written down before their first run.
+HELD_OUT = [
+    Row("dqn", "MiniGrid-LavaGapS6-v0", 0.8, 20),
+    Row("bootdqn", "FrozenLake8x8-v1", 0.7, 20),
+    Row("ppo", "BallInCupCatch-v1", 800, 30),
+    Row("ppo", "Pusher-v5", -40, 30),
+    Row("trpo", "FingerSpin-v1", 500, 30),
+    Row("es", "CartpoleBalanceSparse-v1", 900, 30),
 ]
 
 
@@ -190,13 +199,14 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--agents", nargs="+", choices=sorted({row.agent for row in ROWS}))
     parser.add_argument("--tasks", nargs="+", help="only the tasks whose names hold one of these words")
+    parser.add_argument("--held-out", action="store_true", help="run the tasks that no default was tuned on")
     parser.add_argument("--seeds", nargs="+", type=int, help="in place of 0 to 4, or 0 to 2; tune on seeds from 100")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--out", type=Path, default=RESULTS, help="the folder of results")
     parser.add_argument("--again", action="store_true", help="also repeat the seeds that have a result")
     parser.add_argument("--report", action="store_true", help="print the saved results and run nothing")
     args = parser.parse_args(argv)
-    rows = [row for row in ROWS if row.agent in (args.agents or [row.agent])]
+    rows = [row for row in (HELD_OUT if args.held_out else ROWS) if row.agent in (args.agents or [row.agent])]
     rows = [row for row in rows if any(word.lower() in row.task.lower() for word in args.tasks or [""])]
     if not rows:
         parser.error("no row has such an agent and task")
