@@ -1,0 +1,69 @@
+"""What a user waits for, from launch to exit, beside the time that goes into training.
+
+    python -m benchmarks.wall_time            # or name parts: start evaluation pong
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+_LONG_RUNS = [("trpo", "CartpoleBalance-v1"), ("ppo", "Hopper-v5"), ("dqn", "CartPole-v1"), ("es", "Pendulum-v1")]
+
+
+def launch(*arguments):
+    """Returns the seconds that Python takes with these arguments."""
+    began = time.perf_counter()
+    subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
+    return time.perf_counter() - began
+
+
+def train(agent, env, flags):
+    """Returns the summary of a run of `fastrl train`, with its "wall" time and that of its "periodic" evaluations."""
+    with tempfile.TemporaryDirectory() as out:
+        wall = launch("-m", "fastrl", "train", agent, "--env", env, "--out", out, *flags.split())
+        summary = json.loads(Path(out, "summary.json").read_text())
+    return summary | {"wall": wall, "periodic": summary["eval_seconds"] - summary["final_eval_seconds"]}
+
+
+def start():
+    def sample(seed):
+        run = train("es", "CartPole-v1", f"--target-return 475 --seed {seed}")
+        return run["wall"], launch("-c", "import torch, numba"), launch("-m", "fastrl", "--help")
+
+    sample(0)  # fills numba's cache
+    solved, imports, helped = map(median, zip(*map(sample, range(5)), strict=True))
+    print(f"es solves CartPole in {solved:.2f} s, {solved / imports:.2f} times the imports. --help: {helped:.2f} s")
+
+
+def evaluation():
+    for agent, env in _LONG_RUNS:
+        run = train(agent, env, "--seconds 20")
+        print(f"{agent} on {env}: periodic evaluations take {run['periodic'] / run['train_seconds']:.0%} of training")
+
+
+def pong():
+    run = train("dqn", "Pong-v5", "--target-return 18 --seconds 600")
+    print(
+        f"Pong to {run['eval_return']:.1f} in {run['env_steps']:,} steps: {run['train_seconds']:.0f} s of training and "
+        f"{run['wall']:.0f} s in all, {run['wall'] / run['train_seconds']:.2f} times as long"
+    )
+
+
+def main():
+    parts = {part.__name__: part for part in (start, evaluation, pong)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", metavar="PART", help=f"some of {', '.join(parts)}; by default all")
+    names = parser.parse_args().names or parts
+    if unknown := set(names) - parts.keys():
+        parser.error(f"unknown parts: {', '.join(unknown)}")
+    for name in names:
+        parts[name]()
+
+
+if __name__ == "__main__":
+    main()
