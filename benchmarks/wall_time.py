@@ -1,6 +1,6 @@
 """What a user waits for, from launch to exit, beside the time that goes into training.
 
-    python -m benchmarks.wall_time            # or name parts: start evaluation pong
+python -m benchmarks.wall_time            # or name parts: start evaluation pong
 """
 
 import argparse

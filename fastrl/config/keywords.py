@@ -102,6 +102,7 @@ class Keywords(TypedDict, total=False):
     batch_steps: Count
     episode_cap: Count
     stagger: bool
+    short_episodes: Count
     critic: bool
     gae_lambda: float
     critic_lambda: float | None
