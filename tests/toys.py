@@ -18,6 +18,7 @@ from fastrl.runs.build import build
 from fastrl.runs.config import resolve
 
 MODES = list(AutoresetMode)
+TAXI = max(name for name in gymnasium.registry if name.startswith("Taxi-"))  # its version follows Gymnasium's
 
 
 class Counter(gymnasium.Env):

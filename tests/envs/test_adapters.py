@@ -1,3 +1,4 @@
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -6,7 +7,7 @@ from fastrl import RunError, UsageError
 from fastrl.envs.adapters import pool
 from fastrl.envs.episodes import EpisodeLog
 from fastrl.envs.source import find
-from tests.toys import MODES, vector
+from tests.toys import MODES, Counter, vector
 
 BACKENDS = ["native", "envpool", "gymnasium"]
 
@@ -131,7 +132,8 @@ def test_the_log_keeps_the_last_hundred_episodes(either_path):
 
 
 def test_auto_prefers_built_in_then_envpool_then_gymnasium(monkeypatch):
-    assert [find(name).backend for name in ("CartPole-v1", "Hopper-v5", "FrozenLake8x8-v1", "Taxi-v4")] == [
+    monkeypatch.setitem(gymnasium.registry, "OnlyHere-v0", gymnasium.envs.registration.EnvSpec("OnlyHere-v0", Counter))
+    assert [find(name).backend for name in ("CartPole-v1", "Hopper-v5", "FrozenLake8x8-v1", "OnlyHere-v0")] == [
         "native",
         "envpool",
         "envpool",

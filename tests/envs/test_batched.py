@@ -18,7 +18,7 @@ from fastrl.envs.options import EnvOptions
 from fastrl.envs.source import find
 from tests.envs import simulators
 from tests.envs.simulators import IsaacLike, NumpyCounters, SingleCounter, TorchCounters
-from tests.toys import MODES
+from tests.toys import MODES, TAXI
 
 ALL_OPTIONS = EnvOptions(action_mask=True, info=("count",))
 
@@ -186,7 +186,7 @@ def test_an_ids_vector_entry_point_is_used_on_request_or_if_it_has_no_other(monk
     monkeypatch.setitem(gymnasium.registry, "Counters-v0", spec)
     assert fastrl.make_envs("Counters-v0", 5, env_kwargs={"length": 9}).envs.length.tolist() == [9, 10, 9, 10, 9]
     with pytest.raises(UsageError, match="no vector_entry_point"):
-        fastrl.make_envs("Taxi-v4", vector_entry_point=True)
+        fastrl.make_envs(TAXI, backend="gymnasium", vector_entry_point=True)
 
 
 def test_a_vector_envs_last_mask_may_allow_nothing():

@@ -17,7 +17,7 @@ from fastrl.envs.options import EnvOptions
 from fastrl.envs.source import find
 from tests.envs.simulators import SingleCounter
 from tests.envs.test_batched import transitions
-from tests.toys import Counter
+from tests.toys import TAXI, Counter
 
 ZEROS = torch.zeros(3, dtype=torch.long)
 
@@ -63,8 +63,11 @@ def test_masks_on_envpool_and_on_the_backend_that_has_them():
         for _ in range(9):
             env.step(env.action_mask.byte().argmax(1))
         assert env.episodes.metrics()["info/highest_tile"] >= 4
-    with pytest.raises(UsageError, match="--env Taxi-v4"):
-        make_envs("Taxi-v3", action_mask=True)
+    if "Taxi-v4" in gymnasium.registry:
+        with pytest.raises(UsageError, match="--env Taxi-v4"):
+            make_envs("Taxi-v3", action_mask=True)
+    else:  # an older Gymnasium has the same version as envpool, with its masks
+        assert make_envs("Taxi-v3", action_mask=True).spec.masked
 
 
 def test_workers_have_random_streams_of_their_own_that_follow_the_seed():
@@ -110,7 +113,7 @@ def test_the_run_says_where_it_takes_the_channels_to_be():
         assert find(Grid, options=EnvOptions(**EnvOptions.defaults({"net": print}))).spec.shape == (10, 10, 7)
 
 
-@pytest.mark.parametrize("factory", [lambda: Counter(10**9), lambda **kwargs: Counter(10**9, **kwargs), "Taxi-v4"])
+@pytest.mark.parametrize("factory", [lambda: Counter(10**9), lambda **kwargs: Counter(10**9, **kwargs), TAXI])
 @pytest.mark.filterwarnings("ignore:.*action mask")
 def test_max_episode_steps_limits_any_env(factory):
     (env := make_envs(factory, 3, env_kwargs={"max_episode_steps": 4})).reset()

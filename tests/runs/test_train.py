@@ -119,7 +119,7 @@ def test_training_leaves_the_process_as_it_was():
 import os, random, matplotlib, numpy, torch
 def state():
     rngs = random.getstate(), numpy.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
-    return rngs, torch.get_num_threads(), matplotlib.get_backend(auto_select=False), os.environ.get("MPLBACKEND")
+    return rngs, torch.get_num_threads(), matplotlib.rcParams._get("backend"), os.environ.get("MPLBACKEND")
 torch.set_num_threads(3)
 before = state()
 import fastrl

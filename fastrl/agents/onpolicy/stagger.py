@@ -3,8 +3,8 @@
 Envs whose episodes have one length stay in step for ever. A batch that is shorter than an episode then sees only one
 part of it, and each update undoes what earlier ones learned about the other parts.
 
-Where episodes are long, a batch also holds few of their beginnings. An update can then change the policy there at random,
-at almost no cost in mean KL divergence, until a policy that keeps a pole up has forgotten how to raise it.
+Where episodes are long, a batch also holds few of their beginnings. An update can then change the policy there at
+random, at almost no cost in mean KL divergence, until a policy that keeps a pole up has forgotten how to raise it.
 """
 
 import math

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from gymnasium import spaces
+from gymnasium import Env, spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from torch.utils._pytree import tree_leaves
 
@@ -71,7 +71,9 @@ def conventions_of(env: Any, first_obs: Any) -> Conventions:
     """Returns the conventions of a batched env, given the observations of a reset."""
     device = next((leaf.device for leaf in tree_leaves(first_obs) if isinstance(leaf, torch.Tensor)), None)
     # The attribute comes first, because ale-py's envs share one metadata dict whatever their modes.
-    named = attribute(env, "autoreset_mode") or (getattr(env, "metadata", None) or {}).get("autoreset_mode")
+    metadata = getattr(env, "metadata", None) or {}
+    inherited = metadata is Env.metadata  # into which the vector envs of Gymnasium 1.1 write their own mode
+    named = attribute(env, "autoreset_mode") or (None if inherited else metadata.get("autoreset_mode"))
     maniskill = attribute(env, "auto_reset") is not None or attribute(env, "reconfiguration_freq") is not None
     if named:
         mode = _mode(named)
