@@ -180,6 +180,10 @@ def verdict(runs: list[dict[str, Any]], seeds: int) -> str:
     return "FAIL" if misses > 1 else "pass" if len(runs) - misses >= max(1, seeds - 1) else "not run"
 
 
+def _median_time(times: list[float]) -> str:
+    return f"{statistics.median(times):.3g}".replace("inf", "missed") if times else ""
+
+
 def table(rows: list[Row], results: Results, chosen_seeds: list[int] | None) -> str:
     lines = ["| Agent | Task | Score | Limit, s | Median, s | Seeds | Missed | Result |", "|---" * 8 + "|"]
     for row in rows:
@@ -188,7 +192,7 @@ def table(rows: list[Row], results: Results, chosen_seeds: list[int] | None) -> 
         times = [math.inf if run["missed"] in ("time", "error") else run["train_seconds"] for run in runs]
         misses = [run["missed"] for run in runs if run["missed"]]
         outcome = verdict(runs, len(seeds)) if len(seeds) > 2 or not misses else "FAIL"
-        cells = [row.agent, row.task, f"{row.score:,}", row.seconds, f"{statistics.median(times):.3g}" if runs else ""]
+        cells = [row.agent, row.task, f"{row.score:,}", row.seconds, _median_time(times)]
         cells += [f"{len(runs) - len(misses)} of {len(runs)}", ", ".join(misses), outcome]
         lines.append(f"| {' | '.join(map(str, cells))} |")
     passed = sum(line.endswith("| pass |") for line in lines)
