@@ -330,3 +330,26 @@ def test_small_linear_algebra_needs_no_scipy():
 
     (env := make_envs(Linear, env_kwargs={"table": [[1, 2], [0, 1]]})).reset()
     assert env.step([0]).reward.item() == 11 * 3 + 4 * 4 + 5
+
+
+@pytest.mark.slow
+def test_an_env_with_a_recursive_helper_also_runs_in_a_second_process():
+    script = """
+import fastrl, gymnasium, numpy
+def factorial(n):
+    return 1 if n < 2 else n * factorial(n - 1)
+class Factorials(fastrl.CompiledEnv):
+    observation_space, action_space = gymnasium.spaces.Box(0, 1, (1,)), gymnasium.spaces.Discrete(5)
+    state = {"x": numpy.float64}
+    def reset(self, rng):
+        self.x = 0.0
+    def step(self, action, rng):
+        return float(factorial(action)), True
+    def observe(self, obs):
+        obs[0] = self.x
+env = fastrl.make_envs(Factorials, 2)
+env.reset()
+assert env.step([3, 4]).reward.tolist() == [6, 24]
+"""
+    Path("script.py").write_text(script)
+    assert [subprocess.run([sys.executable, "script.py"]).returncode for _ in range(2)] == [0, 0]

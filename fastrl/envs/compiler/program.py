@@ -103,6 +103,8 @@ class _Cache(FunctionCache):
             return super().load_overload(signature, context)
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
+        if ".numba.unresolved$" in compiled.library.get_llvm_str():
+            return  # a recursive call goes through a pointer that only compiling sets, so a loaded copy would crash
         with contextlib.suppress(OSError):
             self.flush()
             super().save_overload(signature, compiled)
