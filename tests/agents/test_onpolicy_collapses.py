@@ -41,10 +41,10 @@ def test_long_episodes_show_a_batch_few_beginnings():
 
 @pytest.mark.slow
 def test_a_policy_that_keeps_the_pole_up_still_knows_how_to_raise_it():
-    returns, schedule = [], {"steps": 300_000, "eval_every": 25_000, "eval_episodes": 2}
-    keep = lambda row: returns.append(row.get("eval_return"))  # noqa: E731
-    fastrl.train("trpo", "CartpoleSwingup-v1", callback=keep, threads=1, quiet=True, **schedule)
-    assert min([value for value in returns if value is not None][-3:]) > 750
+    schedule = {"steps": 350_000, "eval_every": 25_000, "eval_episodes": 2}
+    run = fastrl.train("trpo", "CartpoleSwingup-v1", threads=1, quiet=True, **schedule)
+    returns = np.genfromtxt(run.path / "metrics.csv", delimiter=",", names=True)["eval_return"]
+    assert returns[~np.isnan(returns)][-4:].min() > 750
 
 
 def test_a_mean_beyond_its_bounds_is_pulled_back_though_every_sample_is_clipped():
