@@ -98,6 +98,7 @@ class Keywords(TypedDict, total=False):
     max_log_std: float
     held_noise: float
     entropy_bonus: float
+    novelty_bonus: float
     bound_cost: float
     batch_steps: Count
     episode_cap: Count
@@ -136,3 +137,4 @@ class Keywords(TypedDict, total=False):
     weight_decay: float
     same_episode: bool
     adaptive_cap: bool
+    adaptive_horizon: bool

@@ -26,7 +26,8 @@ def evolve(env, generations=3, **options):
 
 
 def outcome_of(returns, lengths):
-    return Outcome(tensor(returns).double(), tensor(lengths), torch.zeros(len(returns), 0), torch.zeros(0))
+    lengths = tensor(lengths)
+    return Outcome(tensor(returns).double(), lengths, lengths, torch.zeros(len(returns), 0), torch.zeros(0))
 
 
 def test_centred_ranks_share_ties():
@@ -90,6 +91,42 @@ def test_the_report_uses_raw_returns_and_the_cap_adapts():
         assert (expected | {"unperturbed_return": 6, "unperturbed_rank": 2}).items() <= agent.metrics().items()
         agent.iterate()
         assert agent.outcome.lengths.tolist() == [6] * 5 and agent.cap == 12
+
+
+@pytest.mark.parametrize(
+    ("lengths", "last_rewarded", "cap", "expected"),
+    [
+        ([1000, 1000, 1000], [80, 100, 990], 5000, 150),
+        ([1000, 1000, 1000], [8, 10, 12], 5000, 64),
+        ([150, 150, 150], [20, 150, 150], 150, 225),  # rewards last until the cut, so it moves out
+        ([4000, 4000, 4000], [4000, 4000, 4000], 4000, 5000),
+        ([1000, 1000, 1000], [80, 1000, 1000], 1500, 5000),  # they last until the env's own limit
+        ([150, 150, 150], [0, 0, 20], 150, 5000),  # most have seen none, and one may come late
+        ([20, 30, 900], [20, 30, 900], 5000, 5000),  # the episodes end by themselves
+    ],
+)
+def test_the_horizon_follows_the_last_rewards(lengths, last_rewarded, cap, expected):
+    assert maths.horizon(tensor(lengths), tensor(last_rewarded), cap, 5000) == expected
+
+
+class Fading(Counter):
+    """Pays for its first 100 steps only."""
+
+    def step(self, action):
+        obs, _, *rest = super().step(action)
+        return obs, float(self.count <= 100), *rest
+
+
+@pytest.mark.parametrize(("options", "steps"), [({}, [400, 150]), ({"adaptive_horizon": False}, [400, 400])])
+def test_a_generation_is_cut_where_the_rewards_of_the_last_dried_up(options, steps):
+    with agent_of("es", lambda: Fading(400), population=2, **options) as agent:
+        agent.iterate()
+        first, state = agent.outcome, agent.state_dict()
+    with agent_of("es", lambda: Fading(400), population=2, **options) as agent:
+        agent.load_state_dict(state)
+        agent.iterate()
+    assert [first.lengths.tolist(), agent.outcome.lengths.tolist()] == [[length] * 3 for length in steps]
+    assert first.last_rewarded.tolist() == agent.outcome.returns.tolist() == [100] * 3
 
 
 def test_a_step_cost_changes_the_ranking_and_not_the_report():
@@ -160,7 +197,7 @@ _CLASSIC = {
     "population": 40, "sigma": 0.05, "rank": 0, "shaping": "log-rank", "step_cost": 0, "chunk": 0, "optimizer": "sgd",
     "lr": 0.1, "lr_decay": 1, "weight_decay": 0, "episode_cap": 100_000, "adaptive_cap": False, "steps": 2_000_000,
     "eval_every": 100_000, "eval_episodes": 20, "report_every": 50_000, "first_gain": 1, "last_gain": 0.1,
-    "adaptive_sigma": False, "lr_halving": 0, "same_episode": False,
+    "adaptive_sigma": False, "lr_halving": 0, "same_episode": False, "adaptive_horizon": False,
 }  # fmt: skip
 _CONV_LSTM = {"net": "conv-lstm", "hidden": (256,), "normalize": True}
 

@@ -30,9 +30,10 @@ KNOWN_READ_BACKS = {
     *("RewardUnit.review", "Storage.used"),
     # PPO and TRPO: a few times a batch.
     *("OnPolicyAgent.iterate", "OnPolicyAgent.learn", "OnPolicyAgent.check", "PpoAgent.check"),
-    *("envs_to_restart", "envs_to_cut_short", "EpisodeLog.recent", "moments", "line_search"),
+    *("envs_to_restart", "envs_to_cut_short", "EpisodeLog.recent", "moments", "line_search", "Novelty.idle"),
     # ES: whether anyone still plays, and once a generation.
     *("DeviceRollout.play", "Episodes.drop_finished", "Rollout._reset", "EsAgent.learn", "EsAgent._check_weights"),
+    "horizon",
 }
 
 

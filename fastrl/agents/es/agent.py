@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from fastrl.agents.api import Agent, Context
+from fastrl.agents.es import maths
 from fastrl.agents.es.actor import EsActor
 from fastrl.agents.es.allowance import Allowance, OutOfBudget
 from fastrl.agents.es.episodes import Outcome
@@ -130,12 +131,13 @@ class EsAgent(Agent):
         """Gathers all processes' outcomes in one exchange. No weights or noise cross: each process makes its own."""
         if self.context.ranks.size == 1:
             return own
-        table = own.returns.new_zeros(self.options.population + 1, 2 + own.info.shape[1])
-        table[self._own.start : self._own.stop] = torch.column_stack([own.returns, own.lengths, own.info])
+        table = own.returns.new_zeros(self.options.population + 1, 3 + own.info.shape[1])
+        table[self._own.start : self._own.stop] = torch.column_stack(own[:-1])
         message = self.context.ranks.sum(torch.cat([table.flatten(), own.sums.flatten()]))
         episodes, sums = message.split([table.numel(), own.sums.numel()])
-        returns, lengths, info = episodes.view_as(table).split([1, 1, own.info.shape[1]], 1)
-        return Outcome(returns[:, 0].contiguous(), lengths[:, 0].long(), info, sums.view_as(own.sums))
+        returns, counts, info = episodes.view_as(table).split([1, 2, own.info.shape[1]], 1)
+        lengths, last_rewarded = counts.long().unbind(1)
+        return Outcome(returns[:, 0].contiguous(), lengths, last_rewarded, info, sums.view_as(own.sums))
 
     def learn(self, outcome: Outcome) -> None:
         """Updates the weights, the normalizer and the episode cap from a generation's outcome."""
@@ -151,6 +153,8 @@ class EsAgent(Agent):
             self.actor.normalizer.merge(outcome.lengths.sum(), outcome.sums)
         if options.adaptive_cap:
             self.cap = min(options.episode_cap, math.ceil(2 * outcome.lengths.double().mean()))
+        elif options.adaptive_horizon:
+            self.cap = maths.horizon(outcome.lengths, outcome.last_rewarded, self.cap, options.episode_cap)
 
     def update_again(self) -> None:
         assert self.outcome
@@ -210,7 +214,8 @@ class EsAgent(Agent):
         if float(self.search.sigma_scale) < 3 * SIGMA_RANGE[0]:
             signs.append("Sigma has shrunk around a local optimum. Try another --seed, or a larger --population.")
         if (lengths >= self.cap).mean() > 0.5 and self.cap < (self.env.time_limit or math.inf):
-            remedy = "Turn off --adaptive-cap" if self.cap < options.episode_cap else "Raise --episode-cap"
+            flag = "--adaptive-cap" if options.adaptive_cap else "--adaptive-horizon"
+            remedy = f"Turn off {flag}" if self.cap < options.episode_cap else "Raise --episode-cap"
             signs.append(f"Most episodes are cut at {self.cap:,} steps, so later rewards are never seen. {remedy}.")
         return signs
 
@@ -238,5 +243,5 @@ class EsAgent(Agent):
             self.env.resume_at(state["env"]["steps"])
         self.updates = self.search.generation
         self._abandoned_steps = state["abandoned_steps"]
-        if self.options.adaptive_cap:
+        if self.options.adaptive_cap or self.options.adaptive_horizon:
             self.cap = min(state["cap"], self.options.episode_cap)

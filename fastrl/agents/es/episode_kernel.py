@@ -35,6 +35,7 @@ class Chunk(NamedTuple):
     next_pair: ndarray  # [1]
     returns: ndarray  # [members]
     lengths: ndarray  # [members] 0 until the episode is over
+    last_rewarded: ndarray  # [members]
     info: ndarray  # [members, keys]
     sums: ndarray  # [members, 2, observation], or no rows if observations are not normalised
 
@@ -47,6 +48,7 @@ class Player(NamedTuple):
     scratch: ndarray
     weights: ndarray  # [2, parameters and padding]
     returns: ndarray  # [2]
+    last_rewarded: ndarray  # [2]
     sums: ndarray  # [2, 2, observation], or no rows
 
     @classmethod
@@ -58,6 +60,7 @@ class Player(NamedTuple):
             scratch=actor.scratch(),
             weights=aligned(2, -(-len(actor.params) // 16) * 16),
             returns=_padded(2),
+            last_rewarded=_padded(2),
             sums=_padded(4 * size * normalize).reshape(-1, 2, size),
         )
 
@@ -84,7 +87,7 @@ def _begin(actor: ActorArrays, player: Player, env: EnvKernel, chunk: Chunk, mem
         members.pack(actor, player.weights[slot], actor.params, f32(0))
     else:
         members.pack(actor, player.weights[slot], chunk.noise[member // 2], chunk.scales[member])
-    player.returns[slot] = 0
+    player.returns[slot] = player.last_rewarded[slot] = 0
     if len(player.sums):
         for i in range(player.sums.shape[2]):
             player.sums[slot, 0, i] = player.sums[slot, 1, i] = 0
@@ -99,6 +102,7 @@ def _end(player: Player, env: EnvKernel, chunk: Chunk, member: int, slot: int, l
     copy(chunk.states[member], env.state[row])
     chunk.returns[member] = player.returns[slot]
     chunk.lengths[member] = length
+    chunk.last_rewarded[member] = player.last_rewarded[slot]
     for key in range(chunk.info.shape[1]):
         chunk.info[member, key] = env.info[row, key] if env.done[row] else np.nan
     if len(player.sums):
@@ -137,6 +141,8 @@ def play(actor: ActorArrays, player: Player, env: EnvKernel, chunk: Chunk, most_
         length += 1
         for slot in range(first, last):
             player.returns[slot] += env.reward[row + slot]
+            if env.reward[row + slot]:
+                player.last_rewarded[slot] = length
             if env.done[row + slot] or length >= chunk.cap:
                 _end(player, env, chunk, 2 * pair + slot, slot, length)
                 if slot == first:

@@ -20,6 +20,7 @@ class Outcome(NamedTuple):
 
     returns: Tensor  # [members] float64
     lengths: Tensor  # [members]
+    last_rewarded: Tensor  # [members] the episode's length at its last reward other than 0, or 0 if it had none
     info: Tensor  # [members, keys] the values that `info=` names; NaN for an episode that was cut short
     sums: Tensor  # [2, ...] of the observations' distances from the normalizer's mean, and of their squares
 
@@ -29,6 +30,7 @@ class Outcome(NamedTuple):
         return cls(
             returns=mean.new_zeros(count),
             lengths=mean.new_zeros(count, dtype=torch.int64),
+            last_rewarded=mean.new_zeros(count, dtype=torch.int64),
             info=mean.new_full((count, len(env.info_keys)), math.nan),
             sums=mean.new_zeros(2, *mean.shape),
         )
@@ -40,6 +42,7 @@ class Outcome(NamedTuple):
         return cls(
             returns=torch.cat([chunk.returns for chunk in chunks]),
             lengths=torch.cat([chunk.lengths for chunk in chunks]),
+            last_rewarded=torch.cat([chunk.last_rewarded for chunk in chunks]),
             info=torch.cat([chunk.info for chunk in chunks]),
             sums=torch.stack([chunk.sums for chunk in chunks]).sum(0),
         )
@@ -78,6 +81,8 @@ class Episodes:
         step, running = self.env.step_rows(actions, self.rows), self.running
         running.returns.addcmul_(step.reward, self.alive)
         running.lengths.add_(self.alive)
+        rewarded = self.alive.logical_and(step.reward)
+        torch.where(rewarded, running.lengths, running.last_rewarded, out=running.last_rewarded)
         if step.info is not None:
             running.info.copy_(torch.where((self.alive & step.done)[:, None], step.info, running.info))
         self.alive.masked_fill_(step.done, False)
@@ -99,18 +104,15 @@ class Episodes:
             return
         self._record()
         keep, running = self.alive.nonzero()[:, 0], self.running
-        self.running = Outcome(running.returns[keep], running.lengths[keep], running.info[keep], running.sums)
+        self.running = Outcome._make([*(part[keep] for part in running[:-1]), running.sums])
         self.rows, self.obs, self.alive = self.rows[keep], self.obs[keep], self.alive[keep]
         self.action_mask = None if self.action_mask is None else self.action_mask[keep]
         self.memory = None if self.memory is None else self.memory[keep]
         self.population.keep(keep)
 
     def _record(self) -> None:
-        in_batch = self.population.members
-        self._final.returns.index_copy_(0, in_batch, self.running.returns)
-        self._final.lengths.index_copy_(0, in_batch, self.running.lengths)
-        if self.env.info_keys:
-            self._final.info.index_copy_(0, in_batch, self.running.info)
+        for final, running in zip(self._final[:-1], self.running[:-1], strict=True):
+            final.index_copy_(0, self.population.members, running)
 
     def outcome(self) -> Outcome:
         """Returns every member's outcome so far."""
@@ -154,7 +156,7 @@ class DeviceEpisodes:
         self.running = Outcome.blank(count, actor, env)
         self._memory = actor.blank_state(count)
         self._obs = env.latest.obs.new_zeros(steps, count, *env.spec.shape)
-        self._steps = torch.arange(steps, device=env.device)[:, None]
+        self._steps = torch.arange(1, steps + 1, device=env.device)[:, None]
         self._cap = self._steps.new_zeros(())
 
     def restart(self, scales: Tensor, cap: int) -> None:
@@ -162,7 +164,8 @@ class DeviceEpisodes:
         self.population.renew(scales)
         self.alive.fill_(True)
         self._cap.fill_(cap)
-        for tensor in (self.running.returns, self.running.lengths, self.running.sums, self._memory):
+        running = self.running
+        for tensor in (running.returns, running.lengths, running.last_rewarded, running.sums, self._memory):
             if tensor is not None:
                 tensor.zero_()
 
@@ -170,8 +173,11 @@ class DeviceEpisodes:
         """Takes the steps, and then adds up those that came before each episode's end."""
         actor, running = self.actor, self.running
         reward, terminated = self.env.play(self._act, self._obs)
-        counted = self.alive & (terminated.cumsum(0) == terminated) & (self._steps < self._cap - running.lengths)
-        running.returns.add_(torch.where(counted, reward, 0).float().sum(0, dtype=torch.float64))
+        lengths = running.lengths + self._steps
+        counted = self.alive & (terminated.cumsum(0) == terminated) & (lengths <= self._cap)
+        reward = torch.where(counted, reward, 0).float()
+        running.returns.add_(reward.sum(0, dtype=torch.float64))
+        running.last_rewarded.clamp_(min=(lengths * reward.bool()).amax(0))
         running.lengths.add_(counted.sum(0))
         self.alive.masked_fill_(terminated.any(0), False)
         if actor.normalizes:

@@ -1,10 +1,12 @@
-"""From the fitness of a generation's members to each pair's weight in the gradient."""
+"""From a generation's outcome to each pair's weight in the gradient, and to the length of the next episodes."""
 
 import functools
 import math
 
 import torch
 from torch import Tensor
+
+_SHORTEST_HORIZON = 64
 
 
 @functools.lru_cache(maxsize=16)
@@ -31,6 +33,17 @@ def utilities(fitness: Tensor, shaping: str) -> Tensor:
 def pair_weights(utility: Tensor, sigma: float) -> Tensor:
     """Returns weights [n / 2] such that sum(weight * noise) is sum(utility * sign * noise) / (n * sigma)."""
     return ((utility[0::2] - utility[1::2]) / (len(utility) * sigma)).float()
+
+
+def horizon(lengths: Tensor, last_rewarded: Tensor, cap: int, longest: int) -> int:
+    """Returns the next cap: 1.5 times the median time of the last reward, or else `longest`.
+
+    Once a pole has fallen, the rest of a long episode tells the members apart no further. An episode asks for all of
+    `longest` if it had no reward at all, or if it ended by itself with a reward in its second half.
+    """
+    dried_up = (last_rewarded > 0) & ((2 * last_rewarded < lengths) | (lengths >= cap))
+    needed = int(torch.where(dried_up, 3 * last_rewarded // 2, longest).median())
+    return min(max(needed, _SHORTEST_HORIZON), longest)
 
 
 def unit_rms(vector: Tensor) -> Tensor:

@@ -39,6 +39,7 @@ class EsOptions:
     same_episode: bool = option(False, "Give all members of a generation one env seed, in place of one for each pair.")
     episode_cap: int = option(100_000, "Most steps in a member's episode.", low=1, high=2**62, resumable=True)
     adaptive_cap: bool = option(False, "Cap each generation's episodes at twice the last one's mean length.")
+    adaptive_horizon: bool = option(False, "Cut episodes short while most of them earn nothing after their start.")
 
     def __post_init__(self) -> None:
         for name in ("population", "chunk"):
@@ -46,6 +47,8 @@ class EsOptions:
                 raise UsageError(f"{name} must be even, as members come in mirrored pairs, but it is {count}.")
         if (self.rank or not self.bias) and not self.perturbs_layers:
             raise UsageError("rank and bias apply only to the built-in policies linear, mlp and conv-lstm.")
+        if self.adaptive_cap and self.adaptive_horizon:
+            raise UsageError("adaptive_cap and adaptive_horizon both set the episodes' length. Choose one of them.")
         if self.net == "conv-lstm" and len(self.hidden) != 1:
             raise UsageError(f"For conv-lstm, hidden is the one size of the LSTM, not {self.hidden}.")
 

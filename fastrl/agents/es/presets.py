@@ -36,6 +36,7 @@ CLASSIC = preset(
     same_episode=False,
     episode_cap=100_000,
     adaptive_cap=False,
+    adaptive_horizon=False,
     default_steps=2_000_000,
     eval_every=100_000,
     eval_episodes=20,
@@ -136,6 +137,8 @@ def _tuned(spec: "Spec", given: dict[str, Any]) -> dict[str, Any]:
     settings = settings | {"sigma": float(f"{sigma:.2g}"), "lr": float(f"{step * sigma:.2g}")}
     if "sigma" in given:  # a sigma or a decay that the user has chosen is used as it is
         settings["adaptive_sigma"] = False
+    if not wide and given.get("backend") != "native" and not given.keys() & {"episode_cap", "adaptive_cap"}:
+        settings["adaptive_horizon"] = True  # it saves steps, which are cheap in a compiled env
     if "lr_decay" in given:
         settings["lr_halving"] = 0
     return settings

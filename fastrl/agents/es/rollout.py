@@ -148,6 +148,7 @@ class KernelRollout(Rollout):
             next_pair=np.zeros(1, np.int64),
             returns=np.empty(count),
             lengths=np.zeros(count, np.int64),
+            last_rewarded=np.empty(count, np.int64),
             info=np.empty((count, len(self.env.info_keys))),
             sums=np.empty((count * self.actor.normalizes, 2, len(self._arrays.mean))),
         )
@@ -156,7 +157,7 @@ class KernelRollout(Rollout):
         while not chunk.lengths.all():
             allowance.spend(self._play_a_while(chunk, allowance.left))
         sums = chunk.sums.sum(0).reshape(2, *normalizer.mean.shape)
-        return Outcome(*map(torch.from_numpy, (chunk.returns, chunk.lengths, chunk.info, sums)))
+        return Outcome(*map(torch.from_numpy, (chunk.returns, chunk.lengths, chunk.last_rewarded, chunk.info, sums)))
 
     def _play_a_while(self, chunk: episode_kernel.Chunk, most_steps: float) -> int:
         """Returns the steps of one call on every thread. Calls are kept short, for budgets and for Ctrl-C."""

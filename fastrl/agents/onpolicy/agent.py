@@ -13,6 +13,7 @@ from fastrl.agents.onpolicy import maths
 from fastrl.agents.onpolicy.actor import ActorCritic
 from fastrl.agents.onpolicy.critic import CriticTrainer
 from fastrl.agents.onpolicy.fused import make_collector
+from fastrl.agents.onpolicy.novelty import Novelty
 from fastrl.agents.onpolicy.options import OnPolicyOptions
 from fastrl.agents.onpolicy.rollout import Batch, Rollout
 from fastrl.agents.onpolicy.sgd import MinibatchSgd
@@ -61,6 +62,7 @@ class OnPolicyAgent(Agent):
         self.critic_trainer: CriticTrainer | None = None
         self.stream = context.stream("explore")
         self.env = context.make_env(num_envs, time_limit=options.episode_cap)
+        self.novelty = Novelty(self.actor, self.env, self.stream)
         self.rollout = Rollout(length, self.env, self.env.reset())
         self.collector = make_collector(self.actor, self.env, self.rollout, self.phases, backend.threads)
         self._report: dict[str, Any] = {}
@@ -128,6 +130,8 @@ class OnPolicyAgent(Agent):
 
         def improve_policy() -> None:
             actor, options, advantage = self.actor, self.options, of_advantages.standardize(batch.advantage)
+            if batch.novelty is not None:
+                advantage.add_(batch.novelty, alpha=options.novelty_bonus)
             if options.bound_cost and not actor.groups:
                 inwards = maths.bound_advantage(batch.outputs, batch.action, *actor.action_scale.bounds)
                 advantage.add_(inwards, alpha=options.bound_cost)
@@ -187,6 +191,7 @@ class OnPolicyAgent(Agent):
             value=value.flatten(),
             returns=(value + advantages[-1]).flatten(),
             advantage=advantages[0].flatten(),
+            novelty=self.novelty.advantages(rollout, inputs) if options.novelty_bonus else None,
         )
         if usable is None:
             return batch
@@ -227,6 +232,7 @@ class OnPolicyAgent(Agent):
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict() | {"ranks": self.ranks.size, "stream": self.stream.state_dict()}
+        state["novelty"] = self.novelty.state_dict()
         return state | ({"critic": self.critic_trainer.sgd.state_dict()} if self.critic_trainer else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -236,6 +242,8 @@ class OnPolicyAgent(Agent):
             self.critic_trainer.sgd.load_state_dict(state["critic"])
         for name in ("stream", *self.saved):
             getattr(self, name).load_state_dict(state[name])
+        if "novelty" in state:  # format 1 has none
+            self.novelty.load_state_dict(state["novelty"])
         self.updates = state["updates"]
         if state.get("ranks", 1) == self.ranks.size == 1:
             obs = self.env.load_state_dict(state["env"])

@@ -23,6 +23,9 @@ class OnPolicyOptions:
         0.0, "Share of the variance of continuous exploration that is held for 16 steps at a time.", low=0, high=1
     )
     entropy_bonus: float = option(0.0, "Weight of the policy's entropy in its objective.", low=0, resumable=True)
+    novelty_bonus: float = option(
+        0.0, "Weight of reaching unusual observations, while most envs earn nothing.", low=0, resumable=True
+    )
     bound_cost: float = option(
         0.0, "Weight of half the squared distance of mean actions beyond their bounds.", low=0, resumable=True
     )

@@ -25,6 +25,7 @@ COMMON = _preset(
 )
 DISCRETE = _preset(entropy_bonus=0.01)
 CONTINUOUS = _preset(entropy_bonus=0.005, bound_cost=1.0, short_episodes=200)
+VECTOR = _preset(novelty_bonus=0.5)
 GRID = _preset(normalize=False, eval_episodes=200)
 PIXELS = _preset(
     hidden=(128,), normalize=False, gamma=0.99, gae_lambda=0.95, default_steps=1_000_000, eval_every=20_480
@@ -59,7 +60,7 @@ def _deviation(log_std: float, given: dict[str, Any]) -> dict[str, Any]:
 
 def tuned(spec: "Spec", given: dict[str, Any]) -> dict[str, Any]:
     """Returns the tuned settings that both agents use for this task, given the user's own settings."""
-    settings = COMMON | {"vector": {}, "grid": GRID, "pixels": PIXELS}[observation_kind(spec)] | network(spec)
+    settings = COMMON | {"vector": VECTOR, "grid": GRID, "pixels": PIXELS}[observation_kind(spec)] | network(spec)
     if spec.action_groups:
         settings |= DISCRETE
     else:  # noise in many dimensions adds up, so each gets less

@@ -28,6 +28,7 @@ CLASSIC = _preset(
     min_log_std=-20.0,
     max_log_std=20.0,
     held_noise=0.0,
+    novelty_bonus=0.0,
     bound_cost=0.0,
     stagger=False,
     batch_steps=2048,
