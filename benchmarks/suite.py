@@ -85,6 +85,7 @@ ROWS = [
     *(Row("trpo", *task) for task in _ON_POLICY),
     *(Row("ppo", *task) for task in _ON_POLICY),
     Row("ppo", "Fruit-v0", 0.9, 30),
+    Row("ppo", "BallInCupCatch-v1", 800, 30),
     Row("es", "Pendulum-v1", -200, 1),
     Row("es", "Acrobot-v1", -90, 3),
     Row("es", "Swimmer-v5", 300, 20),
@@ -92,15 +93,20 @@ ROWS = [
     Row("es", "LunarLander-v3", 200, 40),
     Row("es", "InvertedDoublePendulum-v5", 8000, 40),
     Row("es", "Reacher-v5", -7, 40),
+    Row("es", "CartpoleBalanceSparse-v1", 900, 30),
 ]
 # No default was tuned on these, and their scores and times were written down before their first run.
 HELD_OUT = [
     Row("dqn", "MiniGrid-LavaGapS6-v0", 0.8, 20),
     Row("bootdqn", "FrozenLake8x8-v1", 0.7, 20),
-    Row("ppo", "BallInCupCatch-v1", 800, 30),
     Row("ppo", "Pusher-v5", -40, 30),
     Row("trpo", "FingerSpin-v1", 500, 30),
-    Row("es", "CartpoleBalanceSparse-v1", 900, 30),
+    Row("dqn", "MiniGrid-DistShift1-v0", 0.9, 20),
+    Row("bootdqn", "MiniGrid-Dynamic-Obstacles-5x5-v0", 0.8, 20),
+    Row("ppo", "ReacherEasy-v1", 800, 60),
+    Row("ppo", "WalkerStand-v1", 800, 60),
+    Row("trpo", "PointMassEasy-v1", 600, 30),
+    Row("es", "CheetahRun-v1", 200, 60),
 ]
 
 
