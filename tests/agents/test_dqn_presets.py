@@ -64,6 +64,14 @@ def test_tuned_defaults_never_change_the_meaning_of_a_given_setting(given, off):
     assert not resolve("dqn", {"env": "CartPole-v1"} | given).table()[off]
 
 
+@pytest.mark.parametrize(
+    ("env", "as_table"), [("DeepSea-v0", True), ("Taxi-v3", True), ("MiniGrid-Empty-5x5-v0", False)]
+)
+def test_bootdqn_normalises_and_takes_random_actions_unless_states_may_be_one_hot(env, as_table):
+    settings = resolve("bootdqn", {"env": env}).table()
+    assert settings["normalize"] == (settings["epsilon_start"] > 0) == (not as_table)
+
+
 def test_a_given_first_epsilon_is_the_chance_of_each_random_action():
     assert resolve("dqn", {"env": "CartPole-v1", "epsilon_start": 0.5}).table()["epsilon_hold"] == 1
 

@@ -90,9 +90,16 @@ def for_bootdqn(spec: "Spec", given: Settings) -> Settings:
     """Returns the settings of `bootdqn` for an env, of which those that the user has `given` will then replace some."""
     if given.get("preset") == "classic":
         return _completed(classic.DEEP_SEA if spec.name.endswith("DeepSea-v0") else classic.BOOTDQN, spec, given)
-    is_table = spec.kind == "vector" and math.prod(spec.shape) >= _LONG
-    changes = ENSEMBLE_FOR_TABLES if is_table else ENSEMBLE_FOR.get(spec.kind, {})
+    changes = ENSEMBLE_FOR_TABLES if _may_be_one_hot(spec) else ENSEMBLE_FOR.get(spec.kind, {})
     return _completed(_tuned(spec) | ENSEMBLE | changes, spec, given)
+
+
+def _may_be_one_hot(spec: "Spec") -> bool:
+    """The settings for tables neither normalise nor take random actions. Views made of bytes need both."""
+    from fastrl.envs.observations import leaves  # which `--help` must not wait for
+
+    has_bytes = any(leaf.get("dtype") == "uint8" for leaf in leaves(spec.observations))
+    return spec.kind == "vector" and math.prod(spec.shape) >= _LONG and not has_bytes
 
 
 def _tuned(spec: "Spec") -> Settings:
