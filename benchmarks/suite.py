@@ -82,6 +82,7 @@ ROWS = [
     Row("bootdqn", "DeepSea-v0, size 20", 0.9, 10, "DeepSea-v0", {"size": 20}),
     Row("bootdqn", "DeepSea as a user's env", 0.9, 10, treasure_grid),
     Row("bootdqn", "MountainCar-v0", -120, 20),
+    Row("bootdqn", "MiniGrid-Dynamic-Obstacles-5x5-v0", 0.8, 20),
     *(Row("trpo", *task) for task in _ON_POLICY),
     *(Row("ppo", *task) for task in _ON_POLICY),
     Row("ppo", "Fruit-v0", 0.9, 30),
@@ -102,11 +103,16 @@ HELD_OUT = [
     Row("ppo", "Pusher-v5", -40, 30),
     Row("trpo", "FingerSpin-v1", 500, 30),
     Row("dqn", "MiniGrid-DistShift1-v0", 0.9, 20),
-    Row("bootdqn", "MiniGrid-Dynamic-Obstacles-5x5-v0", 0.8, 20),
     Row("ppo", "ReacherEasy-v1", 800, 60),
     Row("ppo", "WalkerStand-v1", 800, 60),
     Row("trpo", "PointMassEasy-v1", 600, 30),
     Row("es", "CheetahRun-v1", 200, 60),
+    Row("dqn", "MiniGrid-Unlock-v0", 0.8, 60),
+    Row("bootdqn", "MiniGrid-Empty-8x8-v0", 0.9, 20),
+    Row("ppo", "FingerTurnEasy-v1", 500, 60),
+    Row("ppo", "FishUpright-v1", 700, 60),
+    Row("trpo", "ReacherHard-v1", 500, 60),
+    Row("es", "InvertedPendulum-v5", 950, 20),
 ]
 
 
