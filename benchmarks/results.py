@@ -22,13 +22,13 @@ class Row(NamedTuple):
     published: float | None = None
 
 
-def trpo(task, published, flags=""):
-    return Row(task, f"trpo --env {task}-v5 --steps 1e6 --eval-every 2e5 --eval-episodes 10{flags}", published)
-
-
+_MUJOCO = (
+    "--steps 1e6 --eval-every 2e5 --eval-episodes 20 --gamma 0.992 --gae-lambda 0.87 --log-std -0.9 --delta-hold 5e5 "
+    "--entropy-bonus 0 --held-noise 0 --short-episodes 0"
+)
+_TIANSHOU = {"HalfCheetah": 4471, "Hopper": 2046, "Walker2d": 3827, "Ant": 2867}
 _FRUIT = "bootdqn --env Fruit-v0 --steps 8000"
 _ONE_HEAD = "--heads 1 --prior-scale 0 --epsilon-start 1 --epsilon-end 0.02"
-_CAREFUL = "--gamma 0.995 --gae-lambda 0.97 --log-std 0 --cg-iterations 20 --cg-damping 0.02"
 _PATIENT = "--hidden 128 128 --lr 1e-3 --lr-halving 20000 --n-step 3 --replay-ratio 16"
 _FARSIGHTED = (
     "--gamma 0.995 --n-step 5 --loss squared --lr-halving 3e4 --epsilon-end 0.1 --replay uniform --replay-ratio 32 "
@@ -38,13 +38,7 @@ _LIKE_ARS = "--population 16 --sigma 0.03 --lr 0.01 --shaping log-rank --step-co
 _PONG = "dqn --env Pong-v5 --steps 256000 --eval-every 32000 --eval-episodes 4"
 
 STUDIES = {
-    "trpo": [
-        trpo("HalfCheetah", 1785),
-        trpo("Hopper", 3618, f" {_CAREFUL}"),
-        trpo("Walker2d", 4933),
-        trpo("Swimmer", 366, " --gamma 0.9999 --gae-lambda 0.98 --num-envs 4 --batch-steps 4096"),
-        trpo("Ant", 4982, " --log-std -1.2 --gamma 0.98 --gae-lambda 0.8"),
-    ],
+    "trpo": [Row(task, f"trpo --env {task}-v5 {_MUJOCO}", published) for task, published in _TIANSHOU.items()],
     "dqn": [
         Row("CartPole", "dqn --env CartPole-v1 --steps 1e5 --eval-every 1e4", 500),
         Row("Acrobot", f"dqn --env Acrobot-v1 --steps 1e5 --eval-every 1e4 {_PATIENT}", -77),
