@@ -33,11 +33,11 @@ def train(agent, env, flags):
 def start():
     def sample(seed):
         run = train("es", "CartPole-v1", f"--target-return 475 --seed {seed}")
-        return run["wall"], launch("-c", "import torch, numba"), launch("-m", "fastrl", "--help")
+        return run["wall"], launch("-c", "import torch, numba")
 
     sample(0)  # fills numba's cache
-    solved, imports, helped = map(median, zip(*map(sample, range(5)), strict=True))
-    print(f"es solves CartPole in {solved:.2f} s, {solved / imports:.2f} times the imports. --help: {helped:.2f} s")
+    solved, imports = map(median, zip(*map(sample, range(5)), strict=True))
+    print(f"es solves CartPole in {solved:.2f} s, {solved / imports:.2f} times the imports.")
 
 
 def evaluation():
