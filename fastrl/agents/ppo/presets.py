@@ -14,6 +14,8 @@ _preset = functools.partial(preset, PpoOptions, report_every=1)
 
 TUNED = _preset(epochs=5, minibatch=128, lr=2e-3, lr_hold=100_000)
 COSTLY = _preset(epochs=10, lr=5e-4, lr_hold=200_000)
+# A wider ReLU network learns to control a body in about half the steps, which repays its cost where steps are dear.
+COSTLY_CONTROL = COSTLY | _preset(hidden=(128, 128), activation="relu", epochs=5, lr=6e-4)
 PIXELS = _preset(activation="relu", batch_steps=1024, epochs=4, minibatch=256, lr=5e-4, lr_hold=0)
 WIDE = shared.WIDE | _preset(epochs=4, minibatch=4096, lr_hold=5_000_000)
 
@@ -77,5 +79,5 @@ def defaults(spec: "Spec", given: dict[str, Any]) -> dict[str, Any]:
     if kind == "pixels":
         settings |= PIXELS
     elif shared.has_costly_steps(given):
-        settings |= COSTLY
+        settings |= COSTLY if spec.action_groups else COSTLY_CONTROL
     return settings | WIDE if given.get("preset") == "wide" else settings
