@@ -83,6 +83,7 @@ ROWS = [
     Row("bootdqn", "DeepSea as a user's env", 0.9, 10, treasure_grid),
     Row("bootdqn", "MountainCar-v0", -120, 20),
     Row("bootdqn", "MiniGrid-Dynamic-Obstacles-5x5-v0", 0.8, 20),
+    Row("bootdqn", "CliffWalking-v1", -15, 10),
     *(Row("trpo", *task) for task in _ON_POLICY),
     *(Row("ppo", *task) for task in _ON_POLICY),
     Row("ppo", "Fruit-v0", 0.9, 30),
@@ -97,6 +98,7 @@ ROWS = [
     Row("es", "InvertedDoublePendulum-v5", 8000, 40),
     Row("es", "Reacher-v5", -7, 40),
     Row("es", "CartpoleBalanceSparse-v1", 900, 30),
+    Row("es", "MiniGrid-Empty-Random-6x6-v0", 0.9, 30),
 ]
 # No default was tuned on these, and their scores and times were written down before their first run.
 HELD_OUT = [
@@ -117,8 +119,12 @@ HELD_OUT = [
     Row("ppo", "LunarLanderContinuous-v3", 200, 30),
     Row("trpo", "Humanoid-v5", 600, 60),
     Row("dqn", "MiniGrid-LavaCrossingS9N1-v0", 0.7, 60),
-    Row("bootdqn", "CliffWalking-v1", -15, 10),
-    Row("es", "MiniGrid-Empty-Random-6x6-v0", 0.9, 30),
+    Row("ppo", "MiniGrid-SimpleCrossingS9N1-v0", 0.7, 60),
+    Row("trpo", "WalkerRun-v1", 150, 60),
+    Row("ppo", "HumanoidStandup-v5", 80_000, 60),
+    Row("dqn", "Blackjack-v1", -0.08, 10),
+    Row("bootdqn", "Catch-v0", 0.9, 10),
+    Row("es", "MiniGrid-DistShift2-v0", 0.9, 40),
 ]
 
 

@@ -38,6 +38,12 @@ class Episodes:
         return {key: float(values.mean()) if len(values) else math.nan for key, values in given.items()}
 
 
+class Unfinished(RunError):
+    """An episode outlasted its limit. `played` counts the work that was done."""
+
+    played: Episodes
+
+
 def greedy(actor: Actor, obs: Tensor, action_mask: Tensor | None) -> Tensor:
     """Returns the actor's actions. One that knows nothing of masks is never passed the argument."""
     return actor.act(obs) if action_mask is None else actor.act(obs, action_mask)
@@ -78,10 +84,12 @@ def evaluate(
                 if not len(rows):
                     break
         else:
-            raise RunError(
+            error = Unfinished(
                 f"An evaluation episode of {env.spec.name} had not ended after {step_limit:,} steps. Give the env a "
                 "time limit (--env-kwargs max_episode_steps=N), or raise --eval-step-limit."
             )
+            error.played = Episodes(returns.cpu().numpy(), {}, steps, step_limit * (1 + first // env.num_envs))
+            raise error
     by_key = dict(zip(env.info_keys, info.cpu().numpy().T, strict=True))
     sample = torch.cat(seen), torch.cat(seen_masks) if seen_masks else None
     return Episodes(returns.cpu().numpy(), by_key, steps, calls, sample)

@@ -14,7 +14,7 @@ from fastrl.config.run import FEWEST_FOR_A_TARGET
 from fastrl.envs.base import OnlyOneInstance
 from fastrl.runs.actors import build_actor
 from fastrl.runs.config import Settings, reaches
-from fastrl.runs.evaluate import MOST_ENVS, Episodes, evaluate
+from fastrl.runs.evaluate import MOST_ENVS, Episodes, Unfinished, evaluate
 from fastrl.runs.policy_file import SavedPolicy
 from fastrl.runs.schedule import Schedule, Spent, episodes_at_once
 
@@ -59,7 +59,14 @@ class Evaluator:
             self.env.reset()  # some backends build on their first reset, and that is start-up
         self.schedule = Schedule(settings, self.env or agent.env)
 
-    def run(self, episodes: int, scheduled: bool, cancelled: Callable[[], bool], confirming: Callable[[], Any]) -> bool:
+    def run(
+        self,
+        episodes: int,
+        scheduled: bool,
+        patience: int,
+        cancelled: Callable[[], bool],
+        confirming: Callable[[], Any],
+    ) -> bool:
         """Evaluates the agent's policy. Returns False if it was cancelled.
 
         An evaluation that an unbroken run would not have made, or that did not end, leaves no trace in the later ones.
@@ -67,18 +74,26 @@ class Evaluator:
         Args:
             episodes: How many to play.
             scheduled: Whether it is a periodic one. With `eval_share`, one that reaches the target must be confirmed.
+            patience: The length of episode at which it is given up without a score. With 0, an endless one is an error.
             cancelled: Asked before each step.
             confirming: Called as a confirmation begins.
         """
         run, actor, played = self.settings.run, self.agent.actor, None
         actor_before, env_before = copy.deepcopy((actor.state_dict(), self._env_state()))
         try:
-            first = self._play(actor, episodes, cancelled)
+            first = self._play(actor, episodes, cancelled, patience)
             if first and scheduled and run.eval_share and reaches(first.returns.mean(), run.target_return):
                 confirming()
-                played = self._confirm(cancelled)
+                played = self._confirm(cancelled, patience)
             else:
                 played = first
+        except Unfinished as error:
+            if not patience:
+                raise
+            self.schedule.charge(error.played, self.agent.env.steps)
+            if patience == run.eval_step_limit:
+                self.settings.eval_source.notices.warn(f"{error} Training goes on without that evaluation.")
+            return True
         finally:
             if played is None or not scheduled:
                 actor.load_state_dict(actor_before)
@@ -92,11 +107,11 @@ class Evaluator:
             self.best, self.unsaved_best, self._env_at_best = self.latest, actor_before, env_before
         return True
 
-    def _confirm(self, cancelled: Callable[[], bool]) -> Episodes | None:
+    def _confirm(self, cancelled: Callable[[], bool], patience: int) -> Episodes | None:
         """Plays fresh episodes, because among many evaluations one will reach the target by luck."""
         played = None
         while episodes := self.schedule.episodes_to_confirm(played):
-            if (more := self._play(self.agent.actor, episodes, cancelled)) is None:
+            if (more := self._play(self.agent.actor, episodes, cancelled, patience)) is None:
                 return None
             played = played.joined(more) if played else more
         return played
@@ -112,9 +127,9 @@ class Evaluator:
         self.best, self.unsaved_best = Score.of(played, self.best.steps), copy.deepcopy(best.actor)
         self._load_env(now)
 
-    def _play(self, actor: Actor, episodes: int, cancelled: Callable[[], bool]) -> Episodes | None:
+    def _play(self, actor: Actor, episodes: int, cancelled: Callable[[], bool], patience: int = 0) -> Episodes | None:
         with contextlib.nullcontext(self.env) if self.env else self.agent.lend_env() as env:
-            return evaluate(actor, env, episodes, self.settings.run.eval_step_limit, cancelled)
+            return evaluate(actor, env, episodes, patience or self.settings.run.eval_step_limit, cancelled)
 
     def _env_state(self) -> dict[str, Any] | None:
         return self.env.state_dict() if self.env else None

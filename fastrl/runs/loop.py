@@ -110,6 +110,8 @@ class Loop:
                 due = self._episodes_due(metrics) if steps >= next_eval else 0
                 if self.stopped in ("steps", "seconds"):
                     self._evaluate(config.eval_episodes, metrics if due else None)
+                    if self.stopped != "signal" and self.evaluator.latest.steps != steps:  # it was given up
+                        self._evaluate(config.eval_episodes, None)
                 elif due:
                     self._evaluate(due, metrics)
                 if due or steps >= next_report or self.stopped:
@@ -143,20 +145,24 @@ class Loop:
             self.stopped = self.stopped or ("target" if self._reached_target() else self._spent())
 
     def _episodes_due(self, metrics: dict[str, float]) -> int:
+        return self.evaluator.schedule.episodes_due(self.agent.env.steps, self._training_length(metrics))
+
+    def _training_length(self, metrics: dict[str, float]) -> float:
         env, length = self.agent.env, metrics.get("length_mean", math.nan)
-        return self.evaluator.schedule.episodes_due(env.steps, length if length > 0 else env.steps / env.num_envs)
+        return length if length > 0 else env.steps / env.num_envs
 
     def _evaluate(self, episodes: int, owed: dict[str, float] | None) -> None:
         """A periodic evaluation passes the metrics of its report, which a resumed run needs if it is cut short."""
         self.agent.check()  # a policy that has diverged must not become the best
         self._owed, marks = owed, []
+        patience = 0 if owed is None else self.evaluator.schedule.patience(self._training_length(owed))
 
         def mark() -> None:
             marks.append(self.clock.seconds("eval"))
 
         mark()
         with self.clock.counting("eval"), self._average.applied():
-            completed = self.evaluator.run(episodes, owed is not None, lambda: self._signalled, confirming=mark)
+            completed = self.evaluator.run(episodes, owed is not None, patience, lambda: self._signalled, mark)
         mark()
         self._last_eval_seconds = marks[1] - marks[0]
         self._confirming_seconds += marks[-1] - marks[1]

@@ -17,6 +17,7 @@ from fastrl.runs.evaluate import Episodes
 _LONG_RUN = 20e6  # microseconds of training, from which on the share holds
 _CLOSEST = 0.05  # of the steps so far; evaluations that lie closer together add nothing
 _LONGEST_CONFIRMATION = 2e6  # microseconds, beyond which no further round is begun
+_LEAST_PATIENCE = 1000  # steps of an episode
 _MOST_EPISODES = 100  # of a confirmation, unless eval_episodes is more
 
 
@@ -90,6 +91,16 @@ class Schedule:
             for step in (self.costs.cheapest_step, self.costs.dearest_step)
         )
         return episodes if all(affordable) else 0
+
+    def patience(self, training_length: float) -> int:
+        """Returns the length of episode at which a periodic evaluation is given up, or 0 if none may be.
+
+        Without a time limit, a greedy policy that has not learned yet can walk in a circle for ever. The episodes may
+        also just be long, so each evaluation that is given up doubles this.
+        """
+        if self.env.time_limit or not self.run.eval_share:
+            return 0
+        return int(min(max(_LEAST_PATIENCE, 2 * training_length, 2 * self.spent.longest), self.run.eval_step_limit))
 
     def charge(self, played: Episodes, steps: int) -> None:
         """Counts the work of a periodic evaluation, made after `steps` of training."""

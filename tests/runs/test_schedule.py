@@ -90,3 +90,21 @@ def test_a_lucky_evaluation_does_not_end_the_run_and_confirmations_are_timed_apa
     assert read_metrics(run.path)["eval_return"] == [1, 2, 7]
     wanted = {"best_eval_return": 7, "eval_episodes": 20, "eval_seconds": 6, "final_eval_seconds": 4}
     assert run.summary.items() >= wanted.items()
+
+
+def test_endless_evaluations_are_given_up_ever_later_and_only_the_last_is_an_error(monkeypatch):
+    limits, evaluate = [], evaluator.evaluate
+    monkeypatch.setattr(evaluator, "evaluate", lambda *args: limits.append(args[3]) or evaluate(*args))
+    monkeypatch.setattr(Schedule, "episodes_due", lambda *_: 2)
+    options = {"steps": 128, "eval_every": 32, "eval_share": 0.1, "eval_episodes": 2, "eval_step_limit": 3000} | BRIEF
+    with pytest.raises(fastrl.RunError, match="had not ended after 3,000"), pytest.warns(match="Training goes on"):
+        fastrl.train("ppo", lambda: Counter(length=10**9), out="run", **options)
+    assert limits == [1000, 2000, 3000, 3000, 3000]
+
+
+def test_long_episodes_are_scored_once_the_patience_has_grown(monkeypatch):
+    monkeypatch.setattr(Schedule, "episodes_due", lambda *_: 2)
+    options = {"steps": 96, "eval_every": 32, "eval_share": 0.1, "eval_episodes": 2} | BRIEF
+    run = fastrl.train("ppo", lambda: Counter(length=1500, reward=-1.0), out="run", **options)
+    assert read_metrics(run.path)["eval_return"] == pytest.approx([np.nan, -1500, -1500], nan_ok=True)
+    assert run.summary["best_eval_return"] == -1500

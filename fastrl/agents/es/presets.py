@@ -101,6 +101,7 @@ WIDE = FEATURES | preset(
 WIDE_IMAGES = preset(EsOptions, population=1024, default_steps=100_000_000, eval_every=1_000_000)
 
 _FEW_INPUTS = 8  # a linear policy can do little with fewer
+_MANY_INPUTS = 64  # with discrete actions, so many are usually codes, on which a nearly linear policy always acts alike
 
 
 def defaults(spec: "Spec", given: dict[str, Any]) -> dict[str, Any]:
@@ -130,6 +131,8 @@ def _tuned(spec: "Spec", given: dict[str, Any]) -> dict[str, Any]:
         settings, spread, step = FEATURES | GRIDS, 1.2, 0.4
     elif given.get("backend") == "native" or inputs < _FEW_INPUTS:
         settings, spread, step = FEATURES, 1.2, 0.4
+    elif spec.action_groups and inputs >= _MANY_INPUTS:
+        settings, spread, step = FEATURES, 1.2, 1.0
     else:
         settings, spread, step = FRUGAL | {"hidden": (min(max(8, 2 * spec.action_size), 64),)}, 0.8, 0.85
     # A perturbation's effect on the outputs grows with the root of the number of values that the layers read.
