@@ -20,6 +20,7 @@ from fastrl.kernels.fingerprint import fingerprint
 T = TypeVar("T", bound=tuple)
 
 _WORD = ir.IntType(64)
+_ARRAY_KINDS: dict[tuple, Any] = {}
 
 
 def pack(fields: T) -> T:
@@ -32,7 +33,16 @@ class _Packed:
         vars(self).update(fields._asdict())
         self._words = np.array(_words(fields), np.int64)
         self._address = self._words.ctypes.data
-        self._numba_type_ = _packed_type(fields._fields, tuple(map(numba.typeof, fields)))
+        self._numba_type_ = _packed_type(fields._fields, tuple(map(_kind, fields)))
+
+
+def _kind(value: Any) -> Any:
+    """Returns `numba.typeof(value)`, which for an array would take most of the time of packing."""
+    if not isinstance(value, np.ndarray):
+        return numba.typeof(value)
+    if (key := (value.dtype, value.ndim, value.flags.num)) not in _ARRAY_KINDS:
+        _ARRAY_KINDS[key] = numba.typeof(value)
+    return _ARRAY_KINDS[key]
 
 
 def _words(value: Any) -> list[int]:

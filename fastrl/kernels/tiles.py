@@ -65,3 +65,65 @@ def transpose_tile(_: Any, out: Any, source: Any, i: Any, j: Any, rows: Any, col
                 emit.store(out, builder.add(j, j.type(k)), i, rows, line)
 
     return types.none(out, source, _INDEX, _INDEX, _INDEX, _INDEX), generate
+
+
+def _pair(builder: Any, pairs: Any, index: Any, side: Any) -> Any:
+    return builder.zext(
+        builder.load(builder.gep(pairs.data, [builder.add(builder.add(index, index), side)])), side.type
+    )
+
+
+def linked_tile(rows: int, lanes: int) -> Any:
+    """Returns an intrinsic that adds `a[source] @ b` to `out[target]`, for the columns `j : j + lanes`.
+
+    It serves `pairs[i : i + rows]`, as far as they go. `pairs[:, side]` are the sources, and the other column holds the
+    targets, which all differ. The inner size is a multiple of 16.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        emit = Emitter(context, builder)
+        out, a, b, pairs = (emit.array(kind, value) for kind, value in zip(signature.args[:4], args, strict=False))
+        side, i, j = args[4:]
+        count, at = j.type(lanes), [emit.least(builder.add(i, i.type(row)), emit.last(pairs)) for row in range(rows)]
+        sources = [_pair(builder, pairs, index, side) for index in at]
+        targets = [_pair(builder, pairs, index, builder.sub(side.type(1), side)) for index in at]
+        sums = [cgutils.alloca_once_value(builder, emit.load(out, row, j, count, lanes)) for row in targets]
+        with cgutils.for_range_slice(builder, i.type(0), builder.extract_value(b.shape, 0), i.type(16)) as (first, _):
+            for k in (builder.add(first, i.type(step)) for step in range(16)):
+                line = emit.load(b, k, j, count, lanes)
+                for row, total in zip(sources, sums, strict=True):
+                    factor = emit.broadcast(builder.load(emit.pointer(a, row, k)), lanes)
+                    builder.store(emit.multiply_add(factor, line, builder.load(total)), total)
+        for row, total in zip(targets, sums, strict=True):
+            emit.store(out, row, j, count, builder.load(total))
+
+    @intrinsic
+    def tile(_: Any, out: Any, a: Any, b: Any, pairs: Any, side: Any, i: Any, j: Any) -> Any:
+        return types.none(out, a, b, pairs, _INDEX, _INDEX, _INDEX), generate
+
+    return tile
+
+
+def outer_tile(rows: int, lanes: int) -> Any:
+    """Returns an intrinsic that adds a block of `a[pairs[:, 0]].T @ b[pairs[:, 1]]` to `out`, from row i, column j."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        emit = Emitter(context, builder)
+        out, a, b, pairs = (emit.array(kind, value) for kind, value in zip(signature.args[:4], args, strict=False))
+        i, j = args[4:]
+        count, at = j.type(lanes), [builder.add(i, i.type(row)) for row in range(rows)]
+        sums = [cgutils.alloca_once_value(builder, emit.load(out, row, j, count, lanes)) for row in at]
+        with cgutils.for_range(builder, builder.extract_value(pairs.shape, 0)) as loop:
+            left, right = (_pair(builder, pairs, loop.index, i.type(side)) for side in (0, 1))
+            line = emit.load(b, right, j, count, lanes)
+            for row, total in zip(at, sums, strict=True):
+                factor = emit.broadcast(builder.load(emit.pointer(a, left, row)), lanes)
+                builder.store(emit.multiply_add(factor, line, builder.load(total)), total)
+        for row, total in zip(at, sums, strict=True):
+            emit.store(out, row, j, count, builder.load(total))
+
+    @intrinsic
+    def tile(_: Any, out: Any, a: Any, b: Any, pairs: Any, i: Any, j: Any) -> Any:
+        return types.none(out, a, b, pairs, _INDEX, _INDEX), generate
+
+    return tile

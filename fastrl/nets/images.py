@@ -10,7 +10,7 @@ from fastrl.backend import Backend
 from fastrl.envs.spec import Spec
 from fastrl.errors import UsageError
 from fastrl.kernels import kernel
-from fastrl.nets import sparse
+from fastrl.nets.cells import Cells
 from fastrl.nets.normalizers import Encoder
 
 
@@ -42,7 +42,12 @@ class Blocks(Encoder):
     def __init__(self, spec: Spec, backend: Backend, dtype: torch.dtype) -> None:
         super().__init__()
         self.dtype, self._scale = dtype, 1 / 256 if spec.pixels else 1.0
-        self.fast = backend.kernels and spec.pixels and spec.shape[2] % 4 == 0
+        self.fast = self.has_kernels(spec, backend)
+
+    @staticmethod
+    def has_kernels(spec: Spec, backend: Backend) -> bool:
+        """Returns whether the fast path can read these images."""
+        return backend.kernels and spec.pixels and len(spec.shape) == 3 and spec.shape[2] % 4 == 0
 
     def forward(self, obs: Tensor) -> Any:
         count, channels, height, width = obs.shape
@@ -67,7 +72,7 @@ class Foreground(Blocks):
 
     def forward(self, obs: Tensor) -> Any:
         if self.fast:
-            return sparse.pixel_cells(obs.contiguous().numpy(), self.background.numpy())
+            return Cells(obs.contiguous().numpy(), self.background.numpy())
         return super().forward(obs.to(self.dtype) - self.background)
 
     def update(self, obs: Tensor) -> None:

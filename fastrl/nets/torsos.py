@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fastrl.envs.spec import Spec
 from fastrl.errors import UsageError
 from fastrl.nets import sparse
+from fastrl.nets.cells import Cells
 from fastrl.nets.grids import GridConv
 
 
@@ -44,19 +45,21 @@ def nature(shape: tuple[int, ...]) -> nn.Sequential:
 class Compact(nn.Module):
     """16x8x8/4, 32x4x4/2, 32x3x3/2 and layer norm, reading `Blocks` or their `Cells`. It has no biases."""
 
+    EPSILON = 1e-10  # of layer norm; sparse features are small
+
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
         self.stack = _convolutions(shape[0], (16, 2, 1), (32, 4, 2), (32, 3, 2), bias=False)
         self._layers = [layer for layer in self.stack if isinstance(layer, nn.Conv2d)]
+        self.strides = [layer.stride[0] for layer in self._layers]
 
-    def forward(self, x: Tensor | sparse.Cells) -> Tensor:
-        if isinstance(x, Tensor):
-            h = self.stack(x)
-        else:
-            h = sparse.convolve(
-                x, [layer.weight for layer in self._layers], [layer.stride[0] for layer in self._layers]
-            )
-        return torch.layer_norm(h, h.shape[1:], eps=1e-10)  # sparse features are small
+    @property
+    def filters(self) -> list[Tensor]:
+        return [layer.weight for layer in self._layers]
+
+    def forward(self, x: Tensor | Cells) -> Tensor:
+        h = self.stack(x) if isinstance(x, Tensor) else sparse.convolve(x, self.filters, self.strides)
+        return torch.layer_norm(h, h.shape[1:], eps=self.EPSILON)
 
 
 class Mixed(nn.Module):

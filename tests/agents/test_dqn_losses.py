@@ -107,11 +107,12 @@ def test_the_reward_unit_waits_for_a_reward_and_follows_a_far_larger_one(has_pri
             "heads": st.integers(1, 3),
             "prior_scale": st.sampled_from([0, 3]),
             "mask_probability": st.sampled_from([0.7, 1]),
-            "loss": st.sampled_from(["huber", "squared"]),
         }
-    )
+    ),
+    st.sampled_from([{"loss": "huber"}, {"loss": "squared"}, {"quantiles": 1}, {"quantiles": 11}]),
 )
-def test_the_loss_kernel_matches_autograd(options):
+def test_the_loss_kernels_match_autograd(options, loss):
+    options |= loss
     with agent_of("dqn", Corridor, hidden=(8,), num_envs=4, scale_rewards=True, **options, **IDLE) as agent:
         batch, learner, results = everything(run_until(agent, 100).replay.storage), agent.learner, []
         batch.weight.copy_(torch.linspace(0.1, 1, len(batch.slot)))

@@ -64,6 +64,7 @@ def test_sparse_convolutions_match_dense_ones(shape, density, count):
     torch.manual_seed(0)
     background, noise = (torch.randint(256, (n, *shape), dtype=torch.uint8) for n in (1, count))
     obs = torch.where(torch.rand(noise.shape) < density, noise, background)
+    obs[..., :20], background[..., :12] = obs[:, :1, :, :20].clone(), background[:, :1, :, :12].clone()  # still parts
     sparse = Foreground(images(*shape), CPU, torch.float32)
     dense = Foreground(images(*shape), TORCH_CPU, torch.float32)
     torso, results = Compact((16 * shape[0],)), []

@@ -12,6 +12,7 @@ from torch import Tensor
 from fastrl.agents.api import Agent, Context, Stateful
 from fastrl.agents.dqn import driver, schedule
 from fastrl.agents.dqn.columns import Columns
+from fastrl.agents.dqn.compact import CompactModel
 from fastrl.agents.dqn.exploration import Explorer
 from fastrl.agents.dqn.learner import Learner
 from fastrl.agents.dqn.network import QFunction
@@ -22,6 +23,7 @@ from fastrl.backend import Backend
 from fastrl.backend.machine import gains_from_bf16, require_memory
 from fastrl.envs.base import BatchedEnv, Step
 from fastrl.errors import Diverged
+from fastrl.nets.images import Blocks
 from fastrl.replay import RankSampler, ReplayBuffer
 from fastrl.replay.storage import Change
 
@@ -57,7 +59,12 @@ class QAgent(Agent):
         self.explorer = Explorer(options, context, self.replay)
         self.plan = schedule.Schedule.of(options, context.num_envs)
         self.calibrated = False  # whether the encoder has been fitted
-        env_threads = max(1, context.backend.threads - self.threads) if self.overlap else context.backend.threads
+        env_threads = context.backend.threads
+        if isinstance(self.actor.online, CompactModel):
+            # An emulator's step and an update on it take turns at being the longer, so each may use the other's core.
+            self.threads = 1  # idle torch threads would spin, and the learner has its own
+        elif self.overlap:
+            env_threads = max(1, env_threads - self.threads)
         self.env = context.make_env(threads=env_threads, life_loss=options.life_loss)
 
         self._driver = None
@@ -290,11 +297,13 @@ def _replay(options: QOptions, context: Context, backend: Backend) -> ReplayBuff
 def _precision(options: QOptions, context: Context) -> str:
     if options.net not in CONVOLUTIONAL:
         return context.float_precision("This network")
-    return context.precision.replace("auto", "bf16" if gains_from_bf16(context.backend.device) else "float32")
+    in_kernels = options.net == "compact" and Blocks.has_kernels(context.spec, context.backend)  # see `CompactModel`
+    gains = gains_from_bf16(context.backend.device) and not in_kernels
+    return context.precision.replace("auto", "bf16" if gains else "float32")
 
 
 def _share_threads(options: QOptions, context: Context) -> tuple[bool, int]:
-    """Returns whether the envs step while the agent learns, and torch's share of the threads."""
+    """Returns whether the envs step while the agent learns, and the learner's share of the threads."""
     threads = context.backend.threads
     if context.backend.device.type == "cuda":
         return context.source.on_host, 1

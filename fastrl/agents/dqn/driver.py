@@ -31,10 +31,10 @@ _SECONDS_PER_CALL = 0.02  # of the fused loop, so that progress, budgets and Ctr
 
 
 def can_serve(learner: Learner) -> bool:
-    """Returns whether the run has a loss kernel, and an MLP over floats that is too small to be worth two threads."""
+    """Returns whether the run has a scalar loss kernel, and an MLP over floats that is not worth two threads."""
     online, floats = learner.function.online, learner.function.spec.dtype == "float32"
     small = isinstance(online, MlpModel) and len(online.shares(learner.options.batch_size)) == 1
-    return learner.rule is not None and floats and small
+    return learner.rule is not None and not learner.options.quantiles and floats and small
 
 
 class KernelDriver:

@@ -1,20 +1,25 @@
 """One Q-learning update: from a batch to new weights and new priorities."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from fastrl import kernels
 from fastrl.agents.api import Stateful
 from fastrl.agents.dqn import loss_kernel, losses
 from fastrl.agents.dqn.columns import Columns
+from fastrl.agents.dqn.compact import CompactModel
 from fastrl.agents.dqn.network import QFunction
 from fastrl.errors import UsageError
 from fastrl.kernels.packed import pack
+from fastrl.nets.model import Model
 from fastrl.nets.optim import Optimizer
 from fastrl.replay.storage import Batch, batch_arrays
 
 TORSO_SCALE = math.sqrt(0.5)  # of the signal that two dueling streams send into their torso
+_LEAST_SHARE = 16  # transitions; a thread with fewer would spend most of its time waiting for the GIL
 
 
 class Learner(Stateful):
@@ -42,6 +47,10 @@ class Learner(Stateful):
             self.rule = loss_kernel.LossRule(
                 options.heads, int(options.dueling), threshold, function.reward_scale.numpy()
             )
+        self._replicas: list[Model] = [online]  # one for each thread that takes a share of a batch
+        if self.rule and isinstance(online, CompactModel):
+            shares = min(backend.threads, options.batch_size // _LEAST_SHARE)
+            self._replicas += [online.replica() for _ in range(1, shares)]
 
     def copy_target(self) -> None:
         self.target.params.copy_(self.function.online.params)
@@ -49,16 +58,37 @@ class Learner(Stateful):
 
     def update(self, batch: Batch) -> Tensor:
         """Takes a gradient step, and returns each transition's mean absolute TD error from before it."""
-        online, x = self.function.online, self.function.encode(batch.obs)
-        loss, grad_out, errors = self._differentiate(online.forward(x), x, batch)
+        online = self.function.online
+        loss, errors = self._backward_in_shares(batch) if self._replicas[1:] else self._backward(online, batch)
         self.loss.fill_(loss)
-        online.backward(grad_out)
-        online.forget()
         if self.options.dueling:  # by linearity, this is scaling the signal that enters the torso
             self.torso_grad.mul_(TORSO_SCALE)
         self.optimizer.step()
         online.refresh()
         return errors
+
+    def _backward(self, model: Model, batch: Batch) -> tuple[Tensor | float, Tensor]:
+        """Sets the gradient of the online network or of a replica. Returns the loss and the absolute errors."""
+        x = self.function.encode(batch.obs)
+        loss, grad_out, errors = self._differentiate(model.forward(x), x, batch)
+        model.backward(grad_out)
+        model.forget()
+        return loss, errors
+
+    def _backward_in_shares(self, batch: Batch) -> tuple[Tensor | float, Tensor]:
+        """Does `_backward` with all the replicas at once. A share's weights shrink, so that its mean is its part."""
+        results: list[Any] = [None] * len(self._replicas)
+        shares = list(zip(*(field.tensor_split(len(results)) for field in batch), strict=True))
+
+        def work(part: int) -> None:
+            share = Batch(*shares[part])
+            share = share._replace(weight=share.weight * (len(share.slot) / len(batch.slot)))
+            results[part] = self._backward(self._replicas[part], share)
+
+        kernels.parallel(work, len(results))
+        for replica in self._replicas[1:]:
+            self.function.online.grad.add_(replica.grad)
+        return sum(loss for loss, _ in results), torch.cat([errors for _, errors in results])
 
     def errors(self, batch: Batch) -> Tensor:
         """Returns each transition's mean absolute TD error, and changes nothing."""
@@ -71,10 +101,7 @@ class Learner(Stateful):
         next_target = self.target(next_x)
         next_select = self.function.online(next_x) if self.options.double else next_target
         if self.rule:
-            grad, errors = torch.empty_like(out), torch.empty_like(batch.reward)
-            outputs = pack(loss_kernel.Outputs(out.numpy(), next_select.numpy(), next_target.numpy()))
-            inputs = (self.rule, outputs, self._column_arrays, batch_arrays(batch), len(out))
-            return loss_kernel.td_gradient(*inputs, grad.numpy(), errors.numpy()), grad, errors
+            return self._differentiate_in_kernel(batch, out, next_select, next_target)
 
         columns, masked = self.columns, bool(len(self.columns.action_mask))
         with torch.enable_grad():
@@ -98,6 +125,14 @@ class Learner(Stateful):
             each = each * columns.head_mask[batch.slot] if len(columns.head_mask) else each
             loss = (each * batch.weight[:, None]).mean()
         return loss.detach(), torch.autograd.grad(loss, out)[0], errors.detach().abs().mean(1)
+
+    def _differentiate_in_kernel(self, batch: Batch, *outputs: Tensor) -> tuple[float, Tensor, Tensor]:
+        grad, errors, options = torch.empty_like(outputs[0]), torch.empty_like(batch.reward), self.options
+        kernel = loss_kernel.quantile_gradient if options.quantiles else loss_kernel.td_gradient
+        shape = (len(grad), options.heads, options.quantiles, -1) if options.quantiles else grad.shape
+        *arrays, by_out = (tensor.numpy().reshape(shape) for tensor in (*outputs, grad))
+        inputs = (pack(loss_kernel.Outputs(*arrays)), self._column_arrays, batch_arrays(batch), len(grad))
+        return kernel(self.rule, *inputs, by_out, errors.numpy()), grad, errors
 
     def _values(self, out: Tensor, slots: Tensor) -> tuple[Tensor, Tensor | None]:
         """Returns a network's Q-values, and its quantiles if it has any, with the prior of those slots added."""

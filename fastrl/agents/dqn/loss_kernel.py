@@ -1,17 +1,18 @@
-"""The kernel that stands in for the Huber and the squared loss, together with their derivative."""
+"""The kernels that stand in for the built-in losses, together with their derivatives."""
 
 import math
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy import float32 as f32
 from numpy import ndarray
 
 from fastrl.agents.dqn import losses
 from fastrl.agents.dqn.columns import Columns
-from fastrl.kernels import lean_kernel
+from fastrl.kernels import fast_kernel, inline, lean_kernel
 
-# The losses that the kernel is tested against, with the size of error at which each stops growing quadratically.
-THRESHOLDS: dict[losses.Loss, float] = {losses.huber: 1.0, losses.squared: math.inf}
+# The losses that the kernels are tested against, with the size of error at which each stops growing quadratically.
+THRESHOLDS: dict[losses.Loss, float] = {losses.huber: 1.0, losses.squared: math.inf, losses.quantile_huber: 1.0}
 
 
 class Outputs(NamedTuple):
@@ -68,3 +69,53 @@ def td_gradient(
                 grad[b, at + actions] = share * slope
         errors[b] = total_error * per_head
     return loss
+
+
+@fast_kernel
+def quantile_gradient(
+    rule: LossRule, outputs: Outputs, columns: Columns, batch: Any, count: int, grad: ndarray, errors: ndarray
+) -> float:
+    """Does what `td_gradient` does, for `losses.quantile_huber` and outputs [B, K, N, A + dueling]."""
+    heads, dueling, _, reward_scale = rule
+    online, next_select, next_target = outputs.online, outputs.next_select, outputs.next_target
+    prior, head_mask, action_mask = columns.prior, columns.head_mask, columns.action_mask
+    quantiles, actions, loss = online.shape[2], online.shape[3] - dueling, 0.0
+    scores, targets = np.empty(actions, f32), np.empty(quantiles, f32)
+    for b in range(count):
+        slot, next_slot, taken, errors[b] = batch.slot[b], batch.next_slot[b], batch.action[b], 0
+        for k in range(heads):
+            for a in range(actions):
+                scores[a] = quantiles * prior[next_slot, k, a] if len(prior) else 0
+                scores[a] = scores[a] if not len(action_mask) or action_mask[next_slot, a] else -np.inf
+            for i in range(quantiles):
+                for a in range(actions):
+                    scores[a] += next_select[b, k, i, a]
+            best, error = scores.argmax(), 0.0
+            for j in range(quantiles):
+                later = _value(next_target[b, k, j], best, dueling) + (prior[next_slot, k, best] if len(prior) else 0)
+                targets[j] = batch.reward[b] * reward_scale[0] + batch.discount[b] * later
+            share = batch.weight[b] / (count * heads * quantiles) * (not len(head_mask) or head_mask[slot, k])
+            for i in range(quantiles):
+                q = f32(_value(online[b, k, i], taken, dueling) + (prior[slot, k, taken] if len(prior) else 0))
+                level, own_loss, total = f32((i + 0.5) / quantiles), f32(0), f32(0)
+                for j in range(quantiles):
+                    over = q - targets[j]
+                    slope = min(max(over, f32(-1)), f32(1))
+                    pull = slope * (level if over < 0 else f32(1) - level)
+                    own_loss, total = own_loss + pull * (over - f32(0.5) * slope), total + pull
+                loss, error, signal = loss + share * own_loss, error + q - targets[i], share * total
+                for a in range(actions):
+                    grad[b, k, i, a] = signal * ((a == taken) - dueling / actions)
+                if dueling:
+                    grad[b, k, i, actions] = signal
+            errors[b] += abs(error) / (quantiles * heads)
+    return loss
+
+
+@inline
+def _value(streams: ndarray, action: int, dueling: int) -> float:
+    """Returns an action's value from one quantile's outputs."""
+    total = f32(0)
+    for a in range(len(streams) - 1):
+        total += streams[a]
+    return streams[action] + streams[-1] - total / f32(len(streams) - 1) if dueling else streams[action]

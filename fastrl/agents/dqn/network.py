@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fastrl.agents.api import Actor
+from fastrl.agents.dqn.compact import CompactModel
 from fastrl.agents.dqn.heads import HeadedNetwork
 from fastrl.agents.dqn.losses import dueling_q, legal
 from fastrl.agents.dqn.options import QOptions
@@ -52,6 +53,8 @@ class QFunction(Actor):
             hidden = () if callable(options.net) else options.hidden
             module = HeadedNetwork(torso, torsos.width(torso, shape), hidden, options, actions)
         sparse = isinstance(self.encode, Foreground) and self.encode.fast
+        if sparse and self.dtype == torch.float32:
+            return CompactModel(module, self.backend)
         in_kernels = sparse or (options.net == "fruit" and self.backend.kernels)  # which take float32
         half = nn.ModuleList([module.streams] if in_kernels else [torso, module.streams])
         return make_model(module, self.backend, half if self.dtype == torch.bfloat16 else None)

@@ -1,0 +1,165 @@
+"""The compact network on a CPU, with its derivatives written out. Autograd would cost as much as the arithmetic."""
+
+import copy
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy import float32 as f32
+from numpy import ndarray
+from torch import Tensor
+
+from fastrl.agents.dqn.heads import HeadedNetwork
+from fastrl.backend import Backend
+from fastrl.kernels import fast_kernel, lean_kernel
+from fastrl.kernels.dense import RELU, activate, matmul, scale_by_slope, transpose
+from fastrl.kernels.simd import flat
+from fastrl.nets import sparse
+from fastrl.nets.cells import Cells
+from fastrl.nets.mlp import Dense
+from fastrl.nets.model import Model
+from fastrl.nets.torsos import Compact
+
+
+class _Layer(NamedTuple):
+    """A `Dense` layer and its gradient, as views of the flat vectors."""
+
+    weight: ndarray
+    bias: ndarray
+    by_weight: ndarray
+    by_bias: ndarray
+    splits: int
+
+
+class _Tape(NamedTuple):
+    convolutions: sparse.Pass
+    scales: ndarray  # [B] what layer norm multiplied each row by
+    activations: list[ndarray]  # the normalised features, then each hidden layer
+
+
+class CompactModel(Model):
+    """Runs a float32 `HeadedNetwork` with a `Compact` torso on `Cells`."""
+
+    def __init__(self, module: HeadedNetwork, backend: Backend) -> None:
+        super().__init__(module, backend)
+        self._bind()
+
+    def replica(self) -> "CompactModel":
+        """Returns a model for another thread, with the same parameters and a gradient of its own."""
+        other = copy.copy(self)
+        other.grad = torch.zeros_like(self.grad)
+        other._bind()
+        return other
+
+    def _bind(self) -> None:
+        """Makes the views of `params` and `grad` that the kernels take."""
+        module: Any = self.module
+        grads = {id(weight): grad for weight, grad in zip(self.weights.values(), self.split(self.grad), strict=True)}
+
+        def layer(dense: Dense) -> _Layer:
+            parts = (dense.weight.detach(), dense.bias.detach(), grads[id(dense.weight)], grads[id(dense.bias)])
+            return _Layer._make([*(part.numpy() for part in parts), dense.splits])
+
+        self._strides, self._actions, filters = module.torso.strides, module.actions, module.torso.filters
+        self._filters = sparse.channels_last(filters)
+        self._by_filters = sparse.channels_last([grads[id(weight)] for weight in filters])
+        self._hidden = [layer(dense) for dense in module.streams if isinstance(dense, Dense)]
+        self._advantage, self._value = layer(module.advantage), layer(module.value) if module.value else None
+
+    def _run(self, cells: Cells) -> tuple[Tensor, _Tape]:
+        convolutions = sparse.Pass(cells, self._filters, self._strides)
+        activations = [convolutions.features]
+        scales = _normalize(activations[0], f32(Compact.EPSILON))
+        for layer in self._hidden:
+            activations.append(_affine(activations[-1], layer, True))
+        out = _affine(activations[-1], self._advantage, False)
+        if self._value:
+            value = _affine(activations[-1], self._value, False)[..., None]
+            out = np.concatenate([out.reshape(*value.shape[:2], self._actions), value], 2).reshape(len(out), -1)
+        return torch.from_numpy(out), _Tape(convolutions, scales, activations)
+
+    def __call__(self, x: Any) -> Tensor:
+        return self._run(x)[0]
+
+    def forward(self, x: Any) -> Tensor:
+        out, self._tape = self._run(x)
+        return out
+
+    def backward(self, grad_out: Tensor) -> None:
+        (convolutions, scales, activations), signal = self._tape, grad_out.numpy()
+        if self._value:
+            streams = signal.reshape(len(signal), -1, self._actions + 1)
+            by_advantage, by_value = streams[..., :-1].copy().reshape(len(signal), -1), streams[..., -1].copy()
+            signal = _pull_back(by_advantage, activations[-1], self._advantage)
+            signal += _pull_back(by_value, activations[-1], self._value)
+        else:
+            signal = _pull_back(np.ascontiguousarray(signal), activations[-1], self._advantage)
+        for index in reversed(range(len(self._hidden))):
+            scale_by_slope(signal.ravel(), activations[index + 1].ravel(), RELU)
+            signal = _pull_back(signal, activations[index], self._hidden[index])
+        _pull_back_norm(signal, activations[0], scales)
+        for grad, found in zip(self._by_filters, convolutions.backward(signal), strict=True):
+            grad[...] = found
+
+    def forget(self) -> None:
+        del self._tape
+
+
+@fast_kernel
+def _normalize(x: ndarray, epsilon: float) -> ndarray:
+    """Applies layer norm in place, and returns each row's factor."""
+    scales, share = np.empty(len(x), f32), f32(1 / x.shape[1])
+    for i in range(len(x)):
+        total = squares = f32(0)
+        for j in range(x.shape[1]):
+            total += x[i, j]
+        for j in range(x.shape[1]):
+            x[i, j] -= share * total
+            squares += x[i, j] * x[i, j]
+        scales[i] = scale = f32(1) / np.sqrt(share * squares + epsilon)
+        for j in range(x.shape[1]):
+            x[i, j] *= scale
+    return scales
+
+
+@lean_kernel
+def _pull_back_norm(signal: ndarray, y: ndarray, scales: ndarray) -> None:
+    """Turns the signal at layer norm's outputs `y` into that at its inputs."""
+    share = f32(1 / y.shape[1])
+    for i in range(len(y)):
+        total, along, scale = f32(0), f32(0), scales[i]
+        for j in range(y.shape[1]):
+            total += signal[i, j]
+            along += signal[i, j] * y[i, j]
+        for j in range(y.shape[1]):
+            signal[i, j] = scale * (signal[i, j] - share * (total + along * y[i, j]))
+
+
+@fast_kernel
+def _affine(x: ndarray, layer: _Layer, relu: bool) -> ndarray:
+    inputs, width = layer.weight.shape
+    y, part = np.empty((len(x), width), f32), width // layer.splits
+    for split in range(layer.splits):
+        own, to = slice(split * inputs, (split + 1) * inputs), slice(split * part, (split + 1) * part)
+        matmul(y[:, to], layer.bias[None, to], x[:, own], layer.weight[:, to])
+    if relu:
+        activate(flat(y), RELU)
+    return y
+
+
+@fast_kernel
+def _pull_back(signal: ndarray, x: ndarray, layer: _Layer) -> ndarray:
+    """Sets a layer's gradient from the signal at its outputs, and returns the signal at its inputs `x`.
+
+    That is found transposed, because a batch is cheaper to transpose than the weights.
+    """
+    (inputs, width), zero, below = layer.weight.shape, x[:0], np.empty_like(x)
+    part, signal_t, below_t = width // layer.splits, np.empty(signal.shape[::-1], f32), np.empty(x.shape[::-1], f32)
+    transpose(signal_t, signal)
+    matmul(layer.by_bias[None], zero, np.ones((1, len(x)), f32), signal)
+    for split in range(layer.splits):
+        own, to = slice(split * inputs, (split + 1) * inputs), slice(split * part, (split + 1) * part)
+        matmul(layer.by_weight[:, to], zero, x[:, own].T, signal[:, to])
+        matmul(below_t[own], zero, layer.weight[:, to], signal_t[to])
+    transpose(below, below_t)
+    return below

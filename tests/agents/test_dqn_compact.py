@@ -1,0 +1,55 @@
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fastrl.agents.dqn.compact import CompactModel
+from fastrl.agents.dqn.network import QFunction
+from fastrl.agents.dqn.options import QOptions
+from fastrl.backend import CPU, TORCH_CPU
+from fastrl.envs.source import find
+from tests.toys import agent_of, run_until
+
+
+class Specks(gymnasium.Env):
+    """Shows a few bright pixels on a grey picture, and pays the number of the action."""
+
+    observation_space, action_space = spaces.Box(0, 255, (2, 52, 68), np.uint8), spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.step(0)[0], {}
+
+    def step(self, action):
+        picture = np.where(self.np_random.random(self.observation_space.shape) < 0.01, 255, 40).astype(np.uint8)
+        return picture, float(action), False, False, {}
+
+
+@given(st.booleans(), st.integers(1, 3), st.sampled_from([0, 5]), st.sampled_from([(), (24,), (20, 9)]))
+def test_the_written_out_derivatives_match_autograd_on_dense_pictures(dueling, heads, quantiles, hidden):
+    env, options = Specks(), QOptions(net="compact", dueling=dueling, heads=heads, quantiles=quantiles, hidden=hidden)
+    obs, results = torch.from_numpy(np.stack([env.reset(seed=seed)[0] for seed in range(7)])), []
+    for backend in (CPU, TORCH_CPU):
+        function = QFunction(options, find(Specks).spec, backend)
+        function.encode.update(obs)
+        model, x = function.online, function.encode(obs)
+        assert isinstance(model, CompactModel) == (backend is CPU)
+        model.params.add_(0.01 * torch.arange(model.size).sin())  # the biases begin at 0
+        out = model.forward(x)
+        model.backward(torch.arange(out.numel()).cos().view_as(out))
+        results.append((out, model(x), model.grad))
+    torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("quantiles", [0, 4])
+def test_threads_that_share_a_batch_find_the_same_gradient(quantiles):
+    options = {"num_envs": 4, "batch_size": 33, "warmup_steps": 64, "capacity": 400, "quantiles": quantiles}
+    with agent_of("dqn", Specks, threads=2, **options) as agent:
+        learner, batch = run_until(agent, 100).learner, agent.replay.gather()
+        assert len(learner._replicas) == 2
+        shared = *learner._backward_in_shares(batch), agent.actor.online.grad.clone()
+        alone = *learner._backward(agent.actor.online, batch), agent.actor.online.grad
+    torch.testing.assert_close(shared, alone, atol=1e-4, rtol=1e-4)
