@@ -16,6 +16,7 @@ from fastrl.runs.evaluator import Evaluator
 
 _FEWEST_STEPS, _FEWEST_UPDATES = 10_000, 20  # before which a run has had no fair chance to improve
 _FEWEST_STEPS_FOR_NO_REWARD = 1000
+_FEWEST_STEPS_ON_IMAGES = 200_000  # a run that goes on to learn a game can stay level for half of these
 _SIGNIFICANT = 3  # standard errors
 _MANUAL = "The manual's page docs/troubleshooting.md says more."
 
@@ -97,6 +98,8 @@ class Watch:
     def _stall(self, ended: bool) -> tuple[str, str, str] | None:
         agent, training, target = self.agent, self.training, self.evaluator.settings.run.target_return
         if agent.env.steps < _FEWEST_STEPS or agent.updates < _FEWEST_UPDATES or self.needs_first_return:
+            return None
+        if not ended and agent.env.spec.kind in ("image", "atari") and agent.env.steps < _FEWEST_STEPS_ON_IMAGES:
             return None
         latest = max(training.last, self.evaluation.last)  # max keeps its first argument beside a NaN
         peak_steps = max(training.peak_steps, self.evaluation.peak_steps)

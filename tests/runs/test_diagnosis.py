@@ -1,6 +1,7 @@
 import types
 import warnings
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -92,6 +93,24 @@ def test_a_long_run_says_it_early_and_once(monkeypatch):
         options = {"num_envs": 4, "steps": 900, "report_every": 100, "callback": rows.append, "quiet": True}
         fastrl.train(Idle, lambda: Counter(reward=0), **options)
     assert len(caught) == 1
+
+
+def test_a_slow_start_on_images_is_called_a_stall_only_at_the_end(monkeypatch):
+    class Blank(gymnasium.Env):
+        observation_space, action_space = spaces.Box(0, 255, (1, 40, 40), np.uint8), spaces.Discrete(2)
+
+        def reset(self, *, seed=None, options=None):
+            super().reset(seed=seed)
+            return self.observation_space.low, {}
+
+        def step(self, action):
+            return self.observation_space.low, self.np_random.normal(), True, False, {}
+
+    monkeypatch.setattr(loop.Clock, "seconds", lambda *_: len(rows) * 20.0)
+    rows = []
+    with pytest.warns(UserWarning, match="Learning has stalled") as caught:
+        fastrl.train(Idle, Blank, num_envs=4, steps=900, report_every=100, callback=rows.append, quiet=True)
+    assert len(caught) == 1 and "at step 900" in str(caught[0].message)
 
 
 def test_the_advice_names_the_agents_own_flags():
