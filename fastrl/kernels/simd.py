@@ -173,17 +173,6 @@ def flat(_: Any, array: Any) -> Any:
 
 
 @intrinsic
-def gate(_: Any, vector: Any, key: Any) -> Any:
-    """Returns `vector` with zeros in the lanes where `key <= 0`."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        zeros = ir.Constant(args[0].type, None)
-        return builder.select(builder.fcmp_ordered("<=", args[1], zeros), zeros, args[0])
-
-    return vector(vector, vector), generate
-
-
-@intrinsic
 def copy(_: Any, target: Any, source: Any) -> Any:
     """Copies one contiguous array to another with one memcpy. numba's slice assignment goes item by item."""
     if target.layout != "C" or source.layout != "C" or target.dtype != source.dtype:

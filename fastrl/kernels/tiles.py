@@ -3,6 +3,7 @@
 Python loops unroll them here. That keeps their sizes free to follow the CPU, and compiles faster than numba would.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 from llvmlite import ir
@@ -13,6 +14,18 @@ from numba.extending import intrinsic
 from fastrl.kernels.simd import NARROW, Emitter
 
 _INDEX = types.intp
+
+
+def _accumulate(emit: Emitter, builder: Any, sums: list[Any], factors: Iterable[Any], line: Any) -> None:
+    """Adds `line` to each row's sum, times the number at that row's address in `factors`."""
+    for address, total in zip(factors, sums, strict=True):
+        factor = emit.broadcast(builder.load(address), line.type.count)
+        builder.store(emit.multiply_add(factor, line, builder.load(total)), total)
+
+
+def _store_sums(emit: Emitter, builder: Any, sums: list[Any], out: Any, rows: list[Any], j: Any, count: Any) -> None:
+    for row, total in zip(rows, sums, strict=True):
+        emit.store(out, row, j, count, builder.load(total))
 
 
 def product_tile(rows: int, lanes: int) -> Any:
@@ -32,11 +45,8 @@ def product_tile(rows: int, lanes: int) -> Any:
         sums = [cgutils.alloca_once_value(builder, start) for start in starts]
         with cgutils.for_range(builder, builder.extract_value(b.shape, 0)) as loop:
             line = emit.load(b, loop.index, j, count, lanes)
-            for row, total in zip(at, sums, strict=True):
-                factor = emit.broadcast(builder.load(emit.pointer(a, row, loop.index)), lanes)
-                builder.store(emit.multiply_add(factor, line, builder.load(total)), total)
-        for row, total in zip(at, sums, strict=True):
-            emit.store(out, row, j, count, builder.load(total))
+            _accumulate(emit, builder, sums, (emit.pointer(a, row, loop.index) for row in at), line)
+        _store_sums(emit, builder, sums, out, at, j, count)
 
     @intrinsic
     def tile(_: Any, out: Any, base: Any, a: Any, b: Any, i: Any, j: Any, count: Any) -> Any:
@@ -91,11 +101,8 @@ def linked_tile(rows: int, lanes: int) -> Any:
         with cgutils.for_range_slice(builder, i.type(0), builder.extract_value(b.shape, 0), i.type(16)) as (first, _):
             for k in (builder.add(first, i.type(step)) for step in range(16)):
                 line = emit.load(b, k, j, count, lanes)
-                for row, total in zip(sources, sums, strict=True):
-                    factor = emit.broadcast(builder.load(emit.pointer(a, row, k)), lanes)
-                    builder.store(emit.multiply_add(factor, line, builder.load(total)), total)
-        for row, total in zip(targets, sums, strict=True):
-            emit.store(out, row, j, count, builder.load(total))
+                _accumulate(emit, builder, sums, (emit.pointer(a, row, k) for row in sources), line)
+        _store_sums(emit, builder, sums, out, targets, j, count)
 
     @intrinsic
     def tile(_: Any, out: Any, a: Any, b: Any, pairs: Any, side: Any, i: Any, j: Any) -> Any:
@@ -116,11 +123,8 @@ def outer_tile(rows: int, lanes: int) -> Any:
         with cgutils.for_range(builder, builder.extract_value(pairs.shape, 0)) as loop:
             left, right = (_pair(builder, pairs, loop.index, i.type(side)) for side in (0, 1))
             line = emit.load(b, right, j, count, lanes)
-            for row, total in zip(at, sums, strict=True):
-                factor = emit.broadcast(builder.load(emit.pointer(a, left, row)), lanes)
-                builder.store(emit.multiply_add(factor, line, builder.load(total)), total)
-        for row, total in zip(at, sums, strict=True):
-            emit.store(out, row, j, count, builder.load(total))
+            _accumulate(emit, builder, sums, (emit.pointer(a, left, row) for row in at), line)
+        _store_sums(emit, builder, sums, out, at, j, count)
 
     @intrinsic
     def tile(_: Any, out: Any, a: Any, b: Any, pairs: Any, i: Any, j: Any) -> Any:
