@@ -100,7 +100,7 @@ ROWS = [
     Row("es", "CartpoleBalanceSparse-v1", 900, 30),
     Row("es", "MiniGrid-Empty-Random-6x6-v0", 0.9, 30),
 ]
-# No default was tuned on these, and their scores and times were written down before their first run.
+# Their scores and times were written down before their first run. Only FingerTurnEasy has been tuned on since.
 HELD_OUT = [
     Row("dqn", "MiniGrid-LavaGapS6-v0", 0.8, 20),
     Row("bootdqn", "FrozenLake8x8-v1", 0.7, 20),
