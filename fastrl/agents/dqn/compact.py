@@ -156,7 +156,7 @@ def _pull_back(signal: ndarray, x: ndarray, layer: _Layer) -> ndarray:
     (inputs, width), zero, below = layer.weight.shape, x[:0], np.empty_like(x)
     part, signal_t, below_t = width // layer.splits, np.empty(signal.shape[::-1], f32), np.empty(x.shape[::-1], f32)
     transpose(signal_t, signal)
-    matmul(layer.by_bias[None], zero, np.ones((1, len(x)), f32), signal)
+    matmul(layer.by_bias[None, :], zero, np.ones((1, len(x)), f32), signal)  # numba 0.61 cannot index by a bare None
     for split in range(layer.splits):
         own, to = slice(split * inputs, (split + 1) * inputs), slice(split * part, (split + 1) * part)
         matmul(layer.by_weight[:, to], zero, x[:, own].T, signal[:, to])
