@@ -49,6 +49,7 @@ class Keywords(TypedDict, total=False):
     uncompiled: bool
     net: Literal["mlp", "fruit", "nature", "compact", "mixed", "linear", "conv-lstm"] | Callable[..., Any]
     hidden: Sequence[int] | int
+    layer_norm: bool
     dueling: bool
     quantiles: Count
     heads: Count
@@ -62,6 +63,7 @@ class Keywords(TypedDict, total=False):
     n_step_start: Count
     horizon_steps: Count
     double: bool
+    advantage_learning: float
     loss: Literal["huber", "squared"] | Callable[..., Any]
     scale_rewards: bool
     clip_rewards: bool

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 _NETWORK = (
     *("net", "hidden", "activation", "bias", "normalize", "scale_actions"),
-    *("heads", "dueling", "quantiles", "separate", "prior_scale", "scale_rewards"),
+    *("heads", "layer_norm", "dueling", "quantiles", "separate", "prior_scale", "scale_rewards"),
 )
 _READING = ("action_mask", "channel_axis", "dict_images")  # how the policy reads its observations
 

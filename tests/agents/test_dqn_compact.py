@@ -28,9 +28,19 @@ class Specks(gymnasium.Env):
         return picture, float(action), False, False, {}
 
 
-@given(st.booleans(), st.integers(1, 3), st.sampled_from([0, 5]), st.sampled_from([(), (24,), (20, 9)]))
-def test_the_written_out_derivatives_match_autograd_on_dense_pictures(dueling, heads, quantiles, hidden):
-    env, options = Specks(), QOptions(net="compact", dueling=dueling, heads=heads, quantiles=quantiles, hidden=hidden)
+@given(
+    st.builds(
+        QOptions,
+        net=st.just("compact"),
+        dueling=st.booleans(),
+        layer_norm=st.booleans(),
+        heads=st.integers(1, 3),
+        quantiles=st.sampled_from([0, 5]),
+        hidden=st.sampled_from([(), (24,), (20, 9)]),
+    )
+)
+def test_the_written_out_derivatives_match_autograd_on_dense_pictures(options):
+    env = Specks()
     obs, results = torch.from_numpy(np.stack([env.reset(seed=seed)[0] for seed in range(7)])), []
     for backend in (CPU, TORCH_CPU):
         function = QFunction(options, find(Specks).spec, backend)

@@ -1,6 +1,7 @@
 import pytest
 
 import fastrl
+from fastrl.agents.dqn import losses
 from fastrl.config import options
 from fastrl.runs.config import resolve
 
@@ -15,6 +16,7 @@ ATARI = {
     "beta_start": 0.5, "beta_end": 1.0, "beta_steps": 50_000_000, "entry": "td", "priority_clip": 1.0,
     "sort_every": 500_000, "epsilon_start": 1.0, "epsilon_end": 0.1, "epsilon_steps": 1_000_000,
     "epsilon_waits": False, "epsilon_hold": 1, "averaging": 0.0, "overlap": False,
+    "layer_norm": False, "advantage_learning": 0.0,
     "num_envs": 1, "steps": 50_000_000, "eval_every": 250_000, "eval_episodes": 20, "report_every": 10_000,
     "checkpoint_every": 250_000,
 }
@@ -65,6 +67,20 @@ def test_tuned_defaults_never_change_the_meaning_of_a_given_setting(given, off):
 
 
 @pytest.mark.parametrize(
+    ("given", "off"),
+    [
+        ({"loss": "squared"}, ["quantiles"]),
+        ({"loss": losses.huber}, ["quantiles", "advantage_learning"]),
+        ({"gamma": 0.9}, ["gamma_start"]),
+        ({"net": "nature"}, ["quantiles", "advantage_learning", "layer_norm", "gamma_start"]),
+    ],
+)
+def test_the_atari_defaults_make_way_for_a_given_loss_discount_or_network(given, off):
+    usual, changed = (resolve("dqn", {"env": "Pong-v5"} | more).config for more in ({}, given))
+    assert all(getattr(usual, name) and not getattr(changed, name) for name in off)
+
+
+@pytest.mark.parametrize(
     ("env", "as_table"), [("DeepSea-v0", True), ("Taxi-v3", True), ("MiniGrid-Empty-5x5-v0", False)]
 )
 def test_bootdqn_normalises_and_takes_random_actions_unless_states_may_be_one_hot(env, as_table):
@@ -82,6 +98,8 @@ def test_a_given_first_epsilon_is_the_chance_of_each_random_action():
         ("Pendulum-v1", {}, "continuous actions.*Use ppo"),
         ("CartPole-v1", {"quantiles": 8, "loss": "squared"}, "Huber"),
         ("Fruit-v0", {"net": "fruit", "separate": True}, "mlp network only"),
+        ("CartPole-v1", {"layer_norm": True}, "only to these networks"),
+        ("CartPole-v1", {"advantage_learning": 0.5, "loss": losses.huber}, "built-in losses"),
     ],
 )
 def test_refusals(env, given, message):

@@ -9,11 +9,10 @@ from numpy import float32 as f32
 from numpy import ndarray
 from torch import Tensor
 
-from fastrl.agents.dqn.heads import HeadedNetwork
+from fastrl.agents.dqn.heads import HeadedNetwork, StreamNorm
 from fastrl.backend import Backend
 from fastrl.kernels import fast_kernel, lean_kernel
-from fastrl.kernels.dense import RELU, activate, matmul, scale_by_slope, transpose
-from fastrl.kernels.simd import flat
+from fastrl.kernels.dense import RELU, matmul, scale_by_slope, transpose
 from fastrl.nets import sparse
 from fastrl.nets.cells import Cells
 from fastrl.nets.mlp import Dense
@@ -31,9 +30,25 @@ class _Layer(NamedTuple):
     splits: int
 
 
+class _Norm(NamedTuple):
+    """What a layer norm did."""
+
+    outputs: ndarray  # [rows, width]
+    scales: ndarray  # [rows] what it multiplied each row by
+
+    @classmethod
+    def of(cls, x: ndarray, width: int, epsilon: float) -> "_Norm":
+        """Normalises `x` in place."""
+        rows = x.reshape(-1, width)
+        return cls(rows, _normalize(rows, f32(epsilon)))
+
+    def pull_back(self, signal: ndarray) -> None:
+        _pull_back_norm(signal.reshape(self.outputs.shape), *self)
+
+
 class _Tape(NamedTuple):
     convolutions: sparse.Pass
-    scales: ndarray  # [B] what layer norm multiplied each row by
+    norms: list[_Norm]  # of the features, then of each hidden layer if those have any
     activations: list[ndarray]  # the normalised features, then each hidden layer
 
 
@@ -64,19 +79,23 @@ class CompactModel(Model):
         self._filters = sparse.channels_last(filters)
         self._by_filters = sparse.channels_last([grads[id(weight)] for weight in filters])
         self._hidden = [layer(dense) for dense in module.streams if isinstance(dense, Dense)]
+        self._norm_widths = [norm.width for norm in module.streams if isinstance(norm, StreamNorm)]
         self._advantage, self._value = layer(module.advantage), layer(module.value) if module.value else None
 
     def _run(self, cells: Cells) -> tuple[Tensor, _Tape]:
         convolutions = sparse.Pass(cells, self._filters, self._strides)
         activations = [convolutions.features]
-        scales = _normalize(activations[0], f32(Compact.EPSILON))
-        for layer in self._hidden:
-            activations.append(_affine(activations[-1], layer, True))
-        out = _affine(activations[-1], self._advantage, False)
+        norms = [_Norm.of(activations[0], activations[0].shape[1], Compact.EPSILON)]
+        for index, layer in enumerate(self._hidden):
+            x = _affine(activations[-1], layer)
+            if self._norm_widths:
+                norms.append(_Norm.of(x, self._norm_widths[index], StreamNorm.EPSILON))
+            activations.append(np.maximum(x, f32(0)))
+        out = _affine(activations[-1], self._advantage)
         if self._value:
-            value = _affine(activations[-1], self._value, False)[..., None]
+            value = _affine(activations[-1], self._value)[..., None]
             out = np.concatenate([out.reshape(*value.shape[:2], self._actions), value], 2).reshape(len(out), -1)
-        return torch.from_numpy(out), _Tape(convolutions, scales, activations)
+        return torch.from_numpy(out), _Tape(convolutions, norms, activations)
 
     def __call__(self, x: Any) -> Tensor:
         return self._run(x)[0]
@@ -86,7 +105,7 @@ class CompactModel(Model):
         return out
 
     def backward(self, grad_out: Tensor) -> None:
-        (convolutions, scales, activations), signal = self._tape, grad_out.numpy()
+        (convolutions, norms, activations), signal = self._tape, grad_out.numpy()
         if self._value:
             streams = signal.reshape(len(signal), -1, self._actions + 1)
             by_advantage, by_value = streams[..., :-1].copy().reshape(len(signal), -1), streams[..., -1].copy()
@@ -96,8 +115,10 @@ class CompactModel(Model):
             signal = _pull_back(np.ascontiguousarray(signal), activations[-1], self._advantage)
         for index in reversed(range(len(self._hidden))):
             scale_by_slope(signal.ravel(), activations[index + 1].ravel(), RELU)
+            if self._norm_widths:
+                norms[index + 1].pull_back(signal)
             signal = _pull_back(signal, activations[index], self._hidden[index])
-        _pull_back_norm(signal, activations[0], scales)
+        norms[0].pull_back(signal)
         for grad, found in zip(self._by_filters, convolutions.backward(signal), strict=True):
             grad[...] = found
 
@@ -136,14 +157,12 @@ def _pull_back_norm(signal: ndarray, y: ndarray, scales: ndarray) -> None:
 
 
 @fast_kernel
-def _affine(x: ndarray, layer: _Layer, relu: bool) -> ndarray:
+def _affine(x: ndarray, layer: _Layer) -> ndarray:
     inputs, width = layer.weight.shape
     y, part = np.empty((len(x), width), f32), width // layer.splits
     for split in range(layer.splits):
         own, to = slice(split * inputs, (split + 1) * inputs), slice(split * part, (split + 1) * part)
         matmul(y[:, to], layer.bias[None, to], x[:, own], layer.weight[:, to])
-    if relu:
-        activate(flat(y), RELU)
     return y
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from fastrl.agents.dqn import fused
 from fastrl.agents.dqn.exploration import Explorer
 from fastrl.agents.dqn.learner import Learner
-from fastrl.agents.dqn.loss_kernel import Outputs
+from fastrl.agents.dqn.loss_kernel import NO_PENALTIES, Outputs
 from fastrl.agents.dqn.schedule import REVIEW, SORT, Schedule
 from fastrl.envs.base import Step
 from fastrl.envs.kernel import NO_ENV, EnvKernel
@@ -31,10 +31,11 @@ _SECONDS_PER_CALL = 0.02  # of the fused loop, so that progress, budgets and Ctr
 
 
 def can_serve(learner: Learner) -> bool:
-    """Returns whether the run has a scalar loss kernel, and an MLP over floats that is not worth two threads."""
+    """Returns whether the run has a plain scalar loss kernel, and an MLP over floats that is not worth two threads."""
     online, floats = learner.function.online, learner.function.spec.dtype == "float32"
     small = isinstance(online, MlpModel) and len(online.shares(learner.options.batch_size)) == 1
-    return learner.rule is not None and not learner.options.quantiles and floats and small
+    plain = not (learner.options.quantiles or learner.options.advantage_learning)
+    return learner.rule is not None and plain and floats and small
 
 
 class KernelDriver:
@@ -133,7 +134,7 @@ def _state(learner: Learner, replay: ReplayBuffer, explorer: Explorer, timed: bo
         priority_limit=replay.priority_limit,
         batch=batch_arrays(replay.batch),
         laps=new_laps(len(fused.PHASES), timed),
-        outputs=pack(Outputs(out, next_select if options.double else next_target, next_target)),
+        outputs=pack(Outputs(out, next_select if options.double else next_target, next_target, NO_PENALTIES)),
         x=aligned(envs, size),
         out=aligned(envs, online.outputs),
         grad_out=grad_out,

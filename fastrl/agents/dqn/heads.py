@@ -11,6 +11,19 @@ from fastrl.nets.mlp import Dense
 _LAST_GAIN = 0.3  # small first values, so that the first updates do not kill ReLUs to get rid of them
 
 
+class StreamNorm(nn.Module):
+    """Layer norm without weights, over each stream's `width` units."""
+
+    EPSILON = 1e-5
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.width = width
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.layer_norm(x.unflatten(1, (-1, self.width)), [self.width], eps=self.EPSILON).flatten(1)
+
+
 class HeadedNetwork(nn.Module):
     """A torso, then hidden layers for each head. The outputs are [B, K * N * (A + dueling)], for N quantiles or 1.
 
@@ -25,8 +38,9 @@ class HeadedNetwork(nn.Module):
         self.heads, self.torso, self.streams = options.heads, torso, nn.Sequential()
         self.twin_streams = options.dueling and bool(hidden) and options.net != "compact"
         for index, width in enumerate(hidden):
-            layer = Dense(features, width, options.heads * (1 + self.twin_streams), split=index > 0)
-            self.streams.extend([layer, nn.ReLU(inplace=True)])
+            groups = options.heads * (1 + self.twin_streams)
+            norm = [StreamNorm(width)] if options.layer_norm else []
+            self.streams.extend([Dense(features, width, groups, split=index > 0), *norm, nn.ReLU(inplace=True)])
             features = width
         self.actions, values = actions, options.quantiles or 1
         self.advantage = Dense(features, values * actions, self.heads, bool(hidden), gain=_LAST_GAIN)

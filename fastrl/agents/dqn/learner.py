@@ -100,8 +100,9 @@ class Learner(Stateful):
         next_x = self.function.encode(batch.next_obs)
         next_target = self.target(next_x)
         next_select = self.function.online(next_x) if self.options.double else next_target
+        target = self.target(x) if self.options.advantage_learning or callable(self.options.loss) else None
         if self.rule:
-            return self._differentiate_in_kernel(batch, out, next_select, next_target)
+            return self._differentiate_in_kernel(batch, target, out, next_select, next_target)
 
         columns, masked = self.columns, bool(len(self.columns.action_mask))
         with torch.enable_grad():
@@ -115,24 +116,31 @@ class Learner(Stateful):
                 discount=batch.discount,
                 next_q_select=self._values(next_select, batch.next_slot)[0] if self.options.double else next_q_target,
                 next_q_target=next_q_target,
-                q_target=self._values(self.target(x), batch.slot)[0] if callable(self.options.loss) else None,
+                q_target=None if target is None else self._values(target, batch.slot)[0],
                 action_mask=columns.action_mask[batch.slot] if masked else None,
                 next_action_mask=columns.action_mask[batch.next_slot] if masked else None,
                 quantiles=quantiles,
                 next_quantiles_target=next_quantiles_target,
+                advantage_learning=self.options.advantage_learning,
             )
             each, errors = self._checked(self._loss_function(given), len(out))
             each = each * columns.head_mask[batch.slot] if len(columns.head_mask) else each
             loss = (each * batch.weight[:, None]).mean()
         return loss.detach(), torch.autograd.grad(loss, out)[0], errors.detach().abs().mean(1)
 
-    def _differentiate_in_kernel(self, batch: Batch, *outputs: Tensor) -> tuple[float, Tensor, Tensor]:
+    def _differentiate_in_kernel(
+        self, batch: Batch, target: Tensor | None, *outputs: Tensor
+    ) -> tuple[float, Tensor, Tensor]:
         grad, errors, options = torch.empty_like(outputs[0]), torch.empty_like(batch.reward), self.options
         kernel = loss_kernel.quantile_gradient if options.quantiles else loss_kernel.td_gradient
         shape = (len(grad), options.heads, options.quantiles, -1) if options.quantiles else grad.shape
         *arrays, by_out = (tensor.numpy().reshape(shape) for tensor in (*outputs, grad))
-        inputs = (pack(loss_kernel.Outputs(*arrays)), self._column_arrays, batch_arrays(batch), len(grad))
-        return kernel(self.rule, *inputs, by_out, errors.numpy()), grad, errors
+        stored, penalties = (self._column_arrays, batch_arrays(batch)), loss_kernel.NO_PENALTIES
+        if target is not None:
+            values, actions = self.function.streams(target).numpy(), self.function.spec.action_size
+            penalties = loss_kernel.gap_penalties(values, actions, options.advantage_learning, *stored)
+        packed = pack(loss_kernel.Outputs._make([*arrays, penalties]))
+        return kernel(self.rule, packed, *stored, len(grad), by_out, errors.numpy()), grad, errors
 
     def _values(self, out: Tensor, slots: Tensor) -> tuple[Tensor, Tensor | None]:
         """Returns a network's Q-values, and its quantiles if it has any, with the prior of those slots added."""

@@ -9,6 +9,7 @@ from numpy import ndarray
 
 from fastrl.agents.dqn import losses
 from fastrl.agents.dqn.columns import Columns
+from fastrl.agents.dqn.losses import LARGEST_GAP
 from fastrl.kernels import fast_kernel, inline, lean_kernel
 
 # The losses that the kernels are tested against, with the size of error at which each stops growing quadratically.
@@ -21,6 +22,7 @@ class Outputs(NamedTuple):
     online: ndarray
     next_select: ndarray
     next_target: ndarray
+    penalties: ndarray  # [B, K] what advantage learning takes from the rewards; without it, there are no rows
 
 
 class LossRule(NamedTuple):
@@ -30,6 +32,28 @@ class LossRule(NamedTuple):
     reward_scale: ndarray  # [1]
 
 
+NO_PENALTIES = np.empty((0, 0), f32)
+
+
+@fast_kernel
+def gap_penalties(target: ndarray, actions: int, share: float, columns: Columns, batch: Any) -> ndarray:
+    """Returns what `losses.rewards` subtracts, from the target network's [B, K, N, A + dueling] at the observations."""
+    count, heads, quantiles, _ = target.shape
+    prior, action_mask, penalties = columns.prior, columns.action_mask, np.empty((count, heads), f32)
+    for b in range(count):
+        slot = batch.slot[b]
+        for k in range(heads):
+            best, taken = -np.inf, 0.0
+            for a in range(actions):  # a dueling value is the same for all of them, so it is left out
+                q = prior[slot, k, a] if len(prior) else 0.0
+                for i in range(quantiles):
+                    q += target[b, k, i, a] / quantiles
+                best = max(best, q) if not len(action_mask) or action_mask[slot, a] else best
+                taken = q if a == batch.action[b] else taken
+            penalties[b, k] = share * min(max(best - taken, 0.0), LARGEST_GAP)
+    return penalties
+
+
 @lean_kernel
 def td_gradient(
     rule: LossRule, outputs: Outputs, columns: Columns, batch: Any, count: int, grad: ndarray, errors: ndarray
@@ -37,6 +61,7 @@ def td_gradient(
     """Returns the mean loss of the first `count` rows. Fills in its gradient, and each row's mean absolute error."""
     heads, dueling, threshold, reward_scale = rule
     online, next_select, next_target = outputs.online, outputs.next_select, outputs.next_target
+    penalties = outputs.penalties
     prior, head_mask, action_mask = columns.prior, columns.head_mask, columns.action_mask
     width = online.shape[1] // heads
     actions, loss = width - dueling, 0.0
@@ -59,6 +84,7 @@ def td_gradient(
                 q += prior[slot, k, taken]
                 next_q += prior[next_slot, k, best]
             error = q - batch.reward[b] * reward_scale[0] - batch.discount[b] * next_q
+            error += penalties[b, k] if len(penalties) else 0
             slope = min(max(error, -threshold), threshold)
             share = batch.weight[b] * per_loss * (not len(head_mask) or head_mask[slot, k])
             loss += share * slope * (error - 0.5 * slope)
@@ -78,6 +104,7 @@ def quantile_gradient(
     """Does what `td_gradient` does, for `losses.quantile_huber` and outputs [B, K, N, A + dueling]."""
     heads, dueling, _, reward_scale = rule
     online, next_select, next_target = outputs.online, outputs.next_select, outputs.next_target
+    penalties = outputs.penalties
     prior, head_mask, action_mask = columns.prior, columns.head_mask, columns.action_mask
     quantiles, actions, loss = online.shape[2], online.shape[3] - dueling, 0.0
     scores, targets = np.empty(actions, f32), np.empty(quantiles, f32)
@@ -91,9 +118,10 @@ def quantile_gradient(
                 for a in range(actions):
                     scores[a] += next_select[b, k, i, a]
             best, error = scores.argmax(), 0.0
+            reward = batch.reward[b] * reward_scale[0] - (penalties[b, k] if len(penalties) else f32(0))
             for j in range(quantiles):
                 later = _value(next_target[b, k, j], best, dueling) + (prior[next_slot, k, best] if len(prior) else 0)
-                targets[j] = batch.reward[b] * reward_scale[0] + batch.discount[b] * later
+                targets[j] = reward + batch.discount[b] * later
             share = batch.weight[b] / (count * heads * quantiles) * (not len(head_mask) or head_mask[slot, k])
             for i in range(quantiles):
                 q = f32(_value(online[b, k, i], taken, dueling) + (prior[slot, k, taken] if len(prior) else 0))

@@ -69,17 +69,18 @@ class QFunction(Actor):
             shared = module.torso if module.twin_streams else nn.ModuleList([module.torso, module.streams])
         return sum(weight.numel() for weight in shared.parameters() if weight.requires_grad)
 
-    def _streams(self, out: Tensor) -> Tensor:
+    def streams(self, out: Tensor) -> Tensor:
+        """Returns a view [B, K, N, A + dueling] of a network's outputs."""
         options = self.options
         return out.unflatten(1, (options.heads, options.quantiles or 1, self.spec.action_size + options.dueling))
 
     def quantiles(self, out: Tensor) -> Tensor:
         """Returns a network's outputs as [B, K, N, A]. Without a quantile head, N is 1."""
-        return dueling_q(self._streams(out)) if self.options.dueling else self._streams(out)
+        return dueling_q(self.streams(out)) if self.options.dueling else self.streams(out)
 
     def expected(self, out: Tensor) -> Tensor:
         """Returns a network's outputs, averaged over any quantiles, as [B, K * (A + dueling)]."""
-        return self._streams(out).mean(2).flatten(1) if self.options.quantiles else out
+        return self.streams(out).mean(2).flatten(1) if self.options.quantiles else out
 
     def q(self, out: Tensor) -> Tensor:
         """Returns a network's outputs as Q-values [B, K, A]."""

@@ -17,6 +17,7 @@ CONVOLUTIONAL = ("fruit", "nature", "compact")
 class QOptions:
     net: Literal["mlp", "fruit", "nature", "compact", "mixed"] | Callable[..., Any] = option("mlp", "The network.")
     hidden: tuple[int, ...] = option((64, 64), "Widths of the MLP, or of each head after a convolutional torso.", low=1)
+    layer_norm: bool = option(False, "Normalise those layers after a convolutional torso, which keeps ReLUs alive.")
     dueling: bool = option(True, "Learn a value and advantages apart.")
     quantiles: int = option(0, "Learn this many quantiles of the return (QR-DQN); 0 learns its mean.", low=0, high=1024)
     heads: int = option(1, "Bootstrap heads.", low=1, high=1024)
@@ -31,6 +32,12 @@ class QOptions:
     n_step_start: int = option(0, "Begin with this window, and move to n_step; 0 begins at n_step.", low=0, high=1000)
     horizon_steps: int = option(100_000, "Steps from gamma_start and n_step_start to gamma and n_step.", low=1)
     double: bool = option(True, "Let the online network pick the next action.")
+    advantage_learning: float = option(
+        0.0,
+        "Lower an action's target by this share of its gap to the best action, which widens the gaps.",
+        low=0,
+        high=1,
+    )
     loss: Literal["huber", "squared"] | Callable[..., Any] = option("huber", "Loss on the TD error.")
     scale_rewards: bool = option(False, "Learn values in a unit fitted to the rewards. Reports keep the env's units.")
     clip_rewards: bool = option(False, "Learn from rewards clipped to [-1, 1]. Reports stay unclipped.")
@@ -71,6 +78,10 @@ class QOptions:
             raise UsageError("separate applies to the mlp network only.")
         if self.normalize and self.net in CONVOLUTIONAL:
             raise UsageError(f"normalize applies to vectors, such as the mlp network reads, and not to {self.net}.")
+        if self.layer_norm and self.net not in CONVOLUTIONAL:
+            raise UsageError(f"layer_norm applies only to these networks: {', '.join(CONVOLUTIONAL)}.")
+        if self.advantage_learning and callable(self.loss):
+            raise UsageError("advantage_learning applies to the built-in losses. Your own can use batch.q_target.")
         if self.quantiles and self.loss == "squared":
             raise UsageError("quantiles are learned with the Huber loss, so loss cannot be squared.")
 

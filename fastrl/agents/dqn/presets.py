@@ -46,6 +46,14 @@ IMAGES = preset(
     num_envs=32, default_steps=1_000_000, eval_every=25_000, report_every=5000,
 )
 ATARI = IMAGES | preset(QOptions, clip_rewards=True, life_loss=True, replay="uniform")
+# What dqn changes in that for the compact network. Layer norm allows the higher rate, and advantage learning gives a
+# short window the wide gaps between actions that a long one has. docs/atari.md has the measurements.
+COMPACT_ATARI = preset(
+    QOptions,
+    layer_norm=True, lr=1e-3, quantiles=16, advantage_learning=0.9, n_step=3, gamma_start=0.98, gamma=0.99,
+    horizon_steps=1_000_000, target_every=500, epsilon_steps=15_000, epsilon_waits=True, epsilon_hold=32, num_envs=16,
+    averaging=0.1,
+)
 MIXED = LONG_VECTORS | preset(
     QOptions, n_step_start=0, replay_ratio=4.0, capacity=50_000, target_every=256, epsilon_steps=3000
 )
@@ -83,7 +91,8 @@ def for_dqn(spec: "Spec", given: Settings) -> Settings:
     if given.get("preset") == "classic":
         sorting = {"sort_every": max(1, given.get("capacity", classic.DQN["capacity"]) // 2)}
         return _completed(classic.DQN | sorting, spec, given)
-    return _completed(_tuned(spec), spec, given)
+    compact_atari = spec.kind == "atari" and given.get("net", "compact") == "compact"
+    return _completed(_tuned(spec) | (COMPACT_ATARI if compact_atari else {}), spec, given)
 
 
 def for_bootdqn(spec: "Spec", given: Settings) -> Settings:
@@ -150,6 +159,10 @@ def _making_way(given: Settings) -> Settings:
         settings["epsilon_waits"] = False
     if "epsilon_start" in given:
         settings["epsilon_hold"] = 1
+    if "loss" in given:
+        settings["quantiles"] = 0
+    if callable(given.get("loss")):
+        settings["advantage_learning"] = 0.0
     in_reward_units = any(given.get(name) for name in ("prior_scale", "priority_clip", "clip_rewards"))
     if in_reward_units or given.get("loss", "squared") != "squared":
         settings["scale_rewards"] = False

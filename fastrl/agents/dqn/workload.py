@@ -12,10 +12,11 @@ def workload(agent: QAgent, steps: int, updates: int) -> dict[str, tuple[float, 
     if options.net == "fruit" and actor.backend.kernels:  # torch counts only the products that it does itself
         actor = QFunction(options, actor.spec, TORCH_CPU)
     flops = actor.online.flops(actor.encode(obs))
+    passes = 4 + options.double + bool(options.advantage_learning)  # a backward counts as two
     stored = (steps * flops, "FLOP") if options.prior_scale else (steps * obs[0].nbytes // actor.spec.stack, "B")
     return {
         "act": (steps * flops, "FLOP"),
         "store": stored,
         "sample": (updates * 2 * obs.nbytes, "B"),
-        "learn": (updates * options.batch_size * flops * (4 + options.double), "FLOP"),  # a backward counts as two
+        "learn": (updates * options.batch_size * flops * passes, "FLOP"),
     }
