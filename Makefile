@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test slow lint examples docs generated suite floors wheel peers jax-peers gpu
+.PHONY: demo test slow lint examples docs generated suite atari floors wheel peers jax-peers gpu
 
 demo: $(VENV)/.dev
 	$(BIN)/fastrl train bootdqn --env Fruit-v0 --target-return 0.95
@@ -34,6 +34,10 @@ generated: $(VENV)/.dev
 # It can be stopped and continued. To choose rows: make suite ROWS="--agents ppo --tasks Hopper"
 suite: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.suite $(ROWS)
+
+# It can be stopped and continued. To choose studies: make atari STUDIES="pong ablation"
+atari: $(VENV)/.dev $(VENV)/.ale
+	$(BIN)/python -m benchmarks.atari $(STUDIES)
 
 # The tests again, in an environment with the oldest version of each dependency that pyproject.toml allows.
 FLOORS ?= .venv-floors

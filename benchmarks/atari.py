@@ -1,54 +1,214 @@
-"""Trains `dqn` with its unchanged Atari defaults on games that they were not tuned on, for docs/performance.md."""
+"""Trains `dqn` on Atari with its defaults, and rewrites the tables of docs/atari.md: `make atari`.
+
+Each run's result is saved as it ends. A later call does only the runs that have no result at the present settings, so
+the command can be stopped and continued.
+
+    games      the 26 games of Atari-100k, three minutes each (about an hour and a half)
+    pong       the time to a score of 18, and what that policy scores in Gymnasium's Atari (ten minutes)
+    aims       five games that the defaults were tuned on, five minutes each for three seeds (an hour and a half)
+    ablation   three games with one part of the agent changed, two minutes each (45 minutes)
+"""
 
 import argparse
+import contextlib
+import hashlib
+import json
+import math
+import multiprocessing
+import resource
+import sys
 import tempfile
-
-import torch
-from matplotlib.figure import Figure
+import time
+from pathlib import Path
+from statistics import mean, median
+from typing import Any, NamedTuple
 
 import fastrl
 from benchmarks.report import DOCS, fill
-from fastrl.agents.api import Actor
-from fastrl.backend.machine import usable_cpus
+from fastrl.backend import CPU, machine
 from fastrl.envs.source import find
-from fastrl.runs.evaluate import evaluate
-from fastrl.runs.metrics import read_metrics
+from fastrl.runs.config import resolve
+from fastrl.runs.files import replacing
+from fastrl.runs.policy import score
 
-GAMES = ("Breakout-v5", "Boxing-v5", "Seaquest-v5")
-EPISODES = 10
+RESULTS, PAGE = Path(__file__).with_name("atari-results.jsonl"), DOCS / "atari.md"
+EPISODES, SEEDS, PONG_SCORE = 10, range(3), 18
+
+# fmt: off
+# The scores of random play and of a human tester, as Wang et al. (2016) give them.
+BASELINES = {
+    "Alien": (227.8, 7127.7), "Amidar": (5.8, 1719.5), "Assault": (222.4, 742.0), "Asterix": (210.0, 8503.3),
+    "BankHeist": (14.2, 753.1), "BattleZone": (2360.0, 37187.5), "Boxing": (0.1, 12.1), "Breakout": (1.7, 30.5),
+    "ChopperCommand": (811.0, 7387.8), "CrazyClimber": (10780.5, 35829.4), "DemonAttack": (152.1, 1971.0),
+    "Freeway": (0.0, 29.6), "Frostbite": (65.2, 4334.7), "Gopher": (257.6, 2412.5), "Hero": (1027.0, 30826.4),
+    "Jamesbond": (29.0, 302.8), "Kangaroo": (52.0, 3035.0), "Krull": (1598.0, 2665.5),
+    "KungFuMaster": (258.5, 22736.3), "MsPacman": (307.3, 6951.6), "Pong": (-20.7, 14.6),
+    "PrivateEye": (24.9, 69571.3), "Qbert": (163.9, 13455.0), "RoadRunner": (11.5, 7845.0),
+    "Seaquest": (68.4, 42054.7), "UpNDown": (533.4, 11693.2),
+}
+# fmt: on
+AIMS = {"Breakout": 40, "Boxing": 30, "Seaquest": 600, "Qbert": 2500, "BattleZone": 12_000}
+ABLATED_GAMES = ("Pong", "Breakout", "Seaquest")
+CHANGES: dict[str, dict[str, Any]] = {
+    "": {},
+    "--no-double": {"double": False},
+    "--no-dueling": {"dueling": False},
+    "--replay proportional": {"replay": "proportional"},
+    "--replay rank": {"replay": "rank"},
+    "--quantiles 0": {"quantiles": 0},
+    "--advantage-learning 0": {"advantage_learning": 0.0},
+}
 
 
-class RandomPlay(Actor):
-    def __init__(self, actions):
-        self.actions, self.generator = actions, torch.Generator().manual_seed(0)
+class Job(NamedTuple):
+    study: str
+    game: str
+    seconds: float
+    seed: int = 0
+    change: str = ""
 
-    def act(self, obs):
-        return torch.randint(self.actions, (len(obs),), generator=self.generator)
+    @property
+    def options(self) -> dict[str, Any]:
+        ending = {"target_return": PONG_SCORE} if self.study == "pong" else {"eval_every": 0, "eval_episodes": EPISODES}
+        options = {"env": f"{self.game}-v5", "seconds": self.seconds, "seed": self.seed, "device": "cpu"}
+        return options | ending | CHANGES[self.change]
+
+    @property
+    def settings(self) -> str:
+        """A digest of the agent's settings, defaults included."""
+        resolved = resolve("dqn", self.options)
+        return hashlib.sha256(
+            repr((resolved.config, resolved.run.num_envs, resolved.run.averaging)).encode()
+        ).hexdigest()[:12]
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=360, help="of training on each game")
-    seconds, figure = parser.parse_args().seconds, Figure(figsize=(10, 3), layout="constrained")
-    table = [["", "Steps", "Random play", "Last 100 training games", "Greedy"]]
-    for game, axes in zip(GAMES, figure.subplots(1, len(GAMES)), strict=True):
-        env = find(game).make(EPISODES, 0, threads=usable_cpus())
-        chance = evaluate(RandomPlay(env.spec.action_size), env, EPISODES, 30_000).returns.mean()
-        with tempfile.TemporaryDirectory() as out:
-            run = fastrl.train("dqn", game, seconds=seconds, eval_every=0, eval_episodes=EPISODES, out=out, quiet=True)
-            metrics, summary = read_metrics(run.path), run.summary
-        scores = (chance, metrics["return_mean"][-1], summary["eval_return"])
-        table.append([game, f"{summary['env_steps']:,}", *(f"{score:.1f}" for score in scores)])
-        print(*table[-1], flush=True)
-        minutes = [elapsed / 60 for elapsed in metrics["train_seconds"]]
-        axes.plot(minutes, metrics["return_mean"], label="last 100 training games")
-        axes.plot(minutes[-1], summary["eval_return"], "o", label="greedy")
-        axes.axhline(chance, color="grey", linestyle=":", label="random play")
-        axes.set(title=game, xlabel="minutes of training", xlim=0)
-    figure.axes[0].set_ylabel("score")
-    figure.axes[0].legend(fontsize="small")
-    figure.savefig(DOCS / "atari.png", dpi=110)
-    fill(DOCS / "performance.md", "atari", table)
+STUDIES = {
+    "games": [Job("games", game, 180) for game in BASELINES],
+    "pong": [Job("pong", "Pong", 600, seed) for seed in SEEDS],
+    "aims": [Job("aims", game, 300, seed) for seed in SEEDS for game in AIMS],
+    "ablation": [Job("ablation", game, 120, change=change) for change in CHANGES for game in ABLATED_GAMES],
+}
+Results = dict[Job, dict[str, Any]]
+
+
+def attempt(job: Job) -> dict[str, Any]:
+    """Trains in a new process, whose peak memory is then that of this run alone."""
+    with tempfile.TemporaryDirectory() as folder, multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(_train, (job, folder, time.time()))
+
+
+def _train(job: Job, folder: str, launched: float) -> dict[str, Any]:
+    summary = fastrl.train("dqn", out=folder, quiet=True, **job.options).summary
+    result = {key: summary[key] for key in ("eval_return", "env_steps", "train_seconds", "reached_target", "threads")}
+    result["wall_seconds"] = time.time() - launched
+    result["peak_gb"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    if job.study == "pong":
+        with contextlib.closing(find("PongNoFrameskip-v4", "gymnasium")) as source:
+            result["gymnasium_return"] = float(score(fastrl.load(folder), source, EPISODES, job.seed).returns.mean())
+    rounded = {key: round(value, 2) if isinstance(value, float) else value for key, value in result.items()}
+    return rounded | {"cpu": machine.hardware(CPU.device)["cpu"]}
+
+
+def load(path: Path) -> Results:
+    lines = path.read_text(encoding="utf-8").splitlines() if path.exists() else []
+    return {Job._make(run.pop(field) for field in Job._fields): run for run in map(json.loads, lines)}
+
+
+def save(path: Path, results: Results) -> None:
+    lines = (json.dumps(job._asdict() | run) + "\n" for job, run in sorted(results.items()))
+    with replacing(path) as partial:
+        partial.write_text("".join(lines), encoding="utf-8")
+
+
+def normalised(game: str, points: float) -> float:
+    random, human = BASELINES[game]
+    return (points - random) / (human - random)
+
+
+def _points(x: float) -> str:
+    return f"{x:,.0f}" if abs(x) >= 100 else f"{x:.1f}"
+
+
+def _steps(runs: list[dict[str, Any]]) -> str:
+    return f"{median(run['env_steps'] for run in runs) / 1000:,.0f}k"
+
+
+def games_table(results: Results) -> list[list[str]]:
+    rows, shares = [["Game", "Steps", "Score", "Random", "Human", "Normalised"]], []
+    for job, run in results.items():
+        shares.append(normalised(job.game, run["eval_return"]))
+        scores = map(_points, (run["eval_return"], *BASELINES[job.game]))
+        rows.append([job.game, _steps([run]), *scores, f"{shares[-1]:.2f}"])
+    rows.append([f"**Median of {len(shares)}**", _steps([*results.values()]), "", "", "", f"**{median(shares):.2f}**"])
+    return [*rows, ["Mean", "", "", "", "", f"{mean(shares):.2f}"]]
+
+
+def pong_table(results: Results) -> list[list[str]]:
+    rows, times = [["Seed", "Training", "Launch to exit", "Steps", "Score", "In Gymnasium", "Peak memory"]], []
+    for job, run in results.items():
+        times.append(run["train_seconds"] if run["reached_target"] else math.inf)
+        seconds = (f"{x:.0f} s".replace("inf s", "missed") for x in (times[-1], run["wall_seconds"]))
+        scores = map(_points, (run["eval_return"], run["gymnasium_return"]))
+        rows.append([str(job.seed), *seconds, _steps([run]), *scores, f"{run['peak_gb']:.2f} GB"])
+    return [*rows, ["**Median**", f"**{median(times):.0f} s**".replace("inf s", "missed"), *[""] * 5]]
+
+
+def aims_table(results: Results) -> list[list[str]]:
+    rows = [["Game", "Steps", "Median", "Seeds", "Aim"]]
+    for game, aim in AIMS.items():
+        if runs := [run for job, run in results.items() if job.game == game]:
+            scores = [run["eval_return"] for run in runs]
+            verdict = f"{aim:,}" + ("" if median(scores) >= aim else ", **not met**")
+            rows.append(
+                [game, _steps(runs), f"**{_points(median(scores))}**", "; ".join(map(_points, scores)), verdict]
+            )
+    return rows
+
+
+def ablation_table(results: Results) -> list[list[str]]:
+    cells = {(job.change, job.game): f"{_points(run['eval_return'])} ({_steps([run])})" for job, run in results.items()}
+    rows = [
+        [f"`{change}`" if change else "The defaults", *(cells.get((change, game), "") for game in ABLATED_GAMES)]
+        for change in CHANGES
+    ]
+    return [["", *ABLATED_GAMES], *rows]
+
+
+TABLES = {"games": games_table, "pong": pong_table, "aims": aims_table, "ablation": ablation_table}
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("studies", nargs="*", metavar="STUDY", help="by default, games")
+    parser.add_argument("--out", type=Path, default=RESULTS, help="the file of results; another leaves the docs alone")
+    parser.add_argument("--report", action="store_true", help="print the saved results and run nothing")
+    args = parser.parse_args(argv)
+    if unknown := set(args.studies) - set(STUDIES):
+        parser.error(f"unknown studies: {', '.join(sorted(unknown))}")
+    args.out.parent.mkdir(parents=True, exist_ok=True)
+    results, wanted = (
+        load(args.out),
+        {study: {job: job.settings for job in STUDIES[study]} for study in args.studies or ["games"]},
+    )
+
+    def current(jobs: dict[Job, str]) -> Results:
+        return {job: results[job] for job in jobs if results.get(job, {}).get("settings") == jobs[job]}
+
+    try:
+        for jobs in () if args.report else wanted.values():
+            for job in (job for job in jobs if job not in current(jobs)):
+                results[job] = attempt(job) | {"settings": jobs[job]}
+                save(args.out, results)
+                print(*job, results[job], file=sys.stderr)
+    except KeyboardInterrupt:
+        print("Stopped. The same command goes on from here.", file=sys.stderr)
+    for study, jobs in wanted.items():
+        if done := current(jobs):
+            rows = TABLES[study](done)
+            print(*(" | ".join(row) for row in rows), sep="\n")
+            if args.out == RESULTS:
+                fill(PAGE, study, rows)
+        print(f"{study}: {len(done)} of {len(jobs)} runs are done.\n")
 
 
 if __name__ == "__main__":
