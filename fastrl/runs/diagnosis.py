@@ -103,7 +103,9 @@ class Watch:
             return None
         latest = max(training.last, self.evaluation.last)  # max keeps its first argument beside a NaN
         peak_steps = max(training.peak_steps, self.evaluation.peak_steps)
-        if self.from_scratch and latest - training.first <= _SIGNIFICANT * self._error():
+        # A few evaluation episodes that differ widely must not hide a clear rise in training.
+        rises = (training.last, self._training_error()), (latest, self._error())
+        if self.from_scratch and all(now - training.first <= _SIGNIFICANT * error for now, error in rises):
             seen = f"the return was {training.first:,.4g} at first, and is {latest:,.4g} at step {agent.env.steps:,}"
         elif ended and target is not None and peak_steps < agent.env.steps / 2:
             seen = f"the return is short of the target, and has not risen since step {peak_steps:,}"
@@ -116,10 +118,14 @@ class Watch:
         recent = self.agent.env.episodes.recent()
         return float(recent[:, 0].std()) if len(recent) else 0.0
 
+    def _training_error(self) -> float:
+        """Returns about how far the mean return of training moves by chance."""
+        return self._training_deviation() / math.sqrt(20)
+
     def _error(self) -> float:
-        """Returns about how far a mean return moves by chance."""
-        latest, deviation = self.evaluator.latest, self._training_deviation()
-        return max(latest.deviation / math.sqrt(latest.episodes), deviation / math.sqrt(20))
+        """Returns the larger of that and the same for the latest evaluation."""
+        latest = self.evaluator.latest
+        return max(latest.deviation / math.sqrt(latest.episodes), self._training_error())
 
     def _advice(self, verb: str, *names: str) -> str:
         """Returns a sentence about those of the options that this agent has, or nothing."""

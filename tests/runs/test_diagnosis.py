@@ -52,6 +52,14 @@ def test_a_run_that_improves_or_reaches_its_target_says_nothing():
     assert not story(lambda steps: min(steps, 200) / 100) and not story(lambda _: 1, noise=0, target_return=1)
 
 
+def test_a_noisy_evaluation_does_not_hide_a_rise_in_training():
+    class Wild(Counter):
+        def step(self, action):
+            return np.zeros(1, np.float32), self.np_random.normal(0, 100), True, False, {}
+
+    assert "stalled" not in story(lambda steps: min(steps, 200) / 100, eval_env=Wild)
+
+
 @pytest.mark.parametrize(
     ("reward", "options", "words"),
     [
