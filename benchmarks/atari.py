@@ -4,7 +4,7 @@ Each run's result is saved as it ends. A later call does only the runs that have
 the command can be stopped and continued.
 
     games      the 26 games of Atari-100k, three minutes each (about an hour and a half)
-    pong       the time to a score of 18, and what that policy scores in Gymnasium's Atari (ten minutes)
+    pong       the time to a score of 18, and what that policy scores in Gymnasium's Atari (half an hour)
     aims       five games that the defaults were tuned on, five minutes each for three seeds (an hour and a half)
     ablation   three games with one part of the agent changed, two minutes each (45 minutes)
 """
@@ -32,7 +32,7 @@ from fastrl.runs.files import replacing
 from fastrl.runs.policy import score
 
 RESULTS, PAGE = Path(__file__).with_name("atari-results.jsonl"), DOCS / "atari.md"
-EPISODES, SEEDS, PONG_SCORE = 10, range(3), 18
+EPISODES, SEEDS, PONG_SCORE = 10, range(1, 4), 18
 
 # fmt: off
 # The scores of random play and of a human tester, as Wang et al. (2016) give them.
@@ -84,7 +84,7 @@ class Job(NamedTuple):
 
 STUDIES = {
     "games": [Job("games", game, 180) for game in BASELINES],
-    "pong": [Job("pong", "Pong", 600, seed) for seed in SEEDS],
+    "pong": [Job("pong", "Pong", 400, seed) for seed in SEEDS],
     "aims": [Job("aims", game, 300, seed) for seed in SEEDS for game in AIMS],
     "ablation": [Job("ablation", game, 120, change=change) for change in CHANGES for game in ABLATED_GAMES],
 }

@@ -32,6 +32,7 @@ _PONG = {
     "env": "Pong-v5", "net": "compact", "hidden": (256,), "quantiles": 0, "num_envs": 32, "batch_size": 64,
     "replay_ratio": 5.0, "n_step": 8, "replay": "uniform", "capacity": 2000, "warmup_steps": 256,
     "layer_norm": False, "advantage_learning": 0.0, "gamma": 0.99, "epsilon_start": 1.0, "target_every": 2000,
+    "lr_halving": 0,
 }
 _CARTPOLE = {
     "env": "CartPole-v1", "hidden": (32,), "activation": "relu", "population": 128, "sigma": 0.2,

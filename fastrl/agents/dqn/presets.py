@@ -47,12 +47,12 @@ IMAGES = preset(
 )
 ATARI = IMAGES | preset(QOptions, clip_rewards=True, life_loss=True, replay="uniform")
 # What dqn changes in that for the compact network. Layer norm allows the higher rate, and advantage learning gives a
-# short window the wide gaps between actions that a long one has. docs/atari.md has the measurements.
+# short window the wide gaps between actions that a long one has. docs/atari.md has the other reasons.
 COMPACT_ATARI = preset(
     QOptions,
-    layer_norm=True, lr=1e-3, quantiles=16, advantage_learning=0.9, n_step=3, gamma_start=0.98, gamma=0.99,
-    horizon_steps=1_000_000, target_every=500, epsilon_steps=15_000, epsilon_waits=True, epsilon_hold=32, num_envs=16,
-    averaging=0.1,
+    layer_norm=True, lr=1e-3, lr_halving=100_000, quantiles=16, advantage_learning=0.9, n_step_start=5, n_step=3,
+    gamma_start=0.98, gamma=0.99, horizon_steps=300_000, replay_ratio=4.0, target_every=1000, epsilon_steps=15_000,
+    epsilon_waits=True, epsilon_hold=32, averaging=0.1,
 )
 MIXED = LONG_VECTORS | preset(
     QOptions, n_step_start=0, replay_ratio=4.0, capacity=50_000, target_every=256, epsilon_steps=3000
