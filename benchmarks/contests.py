@@ -166,8 +166,6 @@ TABLES = {
           for note, options in ((", with its default MLP", {}), (", with convolutions", {"net": "fruit"}))),
         race("cartpole", "dqn", "CartPole-v1", 475, 10, "SB3", "dqn_cartpole", 5, 2000),
         solo("cartpole", "dqn", "CartPole-v1", 475, 5, 60, note=", envpool, rank", backend="envpool", replay="rank"),
-        *(solo(f"pong-{seed}", "dqn", "Pong-v5", 18, 1, 600, 300, f", seed {seed}", first_seed=seed)
-          for seed in (3, 4, 5)),
         race("pendulum", "trpo", "Pendulum-v1", -200, 15, "sb3-contrib", "trpo_pendulum", 5, 4096),
         race("cheetah", "trpo", "HalfCheetah-v5", 1500, 6, "sb3-contrib", "trpo_cheetah", 3, 20_480),
         race("swimmer", "es", "Swimmer-v5", 300, 3, "sb3-contrib ARS", "ars_swimmer", 3, 50_000),

@@ -22,9 +22,9 @@ def _summary(agent, env, **options):
     return summary
 
 
-def time_to_score(agent, env, score, seeds, seconds, first_seed=0, **options):
+def time_to_score(agent, env, score, seeds, seconds, **options):
     """Yields each seed's `train_seconds`, the final save included. A run that misses the score takes for ever."""
-    for seed in range(first_seed, first_seed + seeds):
+    for seed in range(seeds):
         run = _summary(agent, env, seed=seed, target_return=score, seconds=seconds, **options)
         yield run["train_seconds"] if run["reached_target"] else math.inf
 

@@ -35,7 +35,6 @@ _FARSIGHTED = (
     "--capacity 5e4"
 )
 _LIKE_ARS = "--population 16 --sigma 0.03 --lr 0.01 --shaping log-rank --step-cost 1"
-_PONG = "dqn --env Pong-v5 --steps 256000 --eval-every 32000 --eval-episodes 4"
 
 STUDIES = {
     "trpo": [Row(task, f"trpo --env {task}-v5 {_MUJOCO}", published) for task, published in _TIANSHOU.items()],
@@ -54,7 +53,6 @@ STUDIES = {
         Row("bootstrapped", f"{_FRUIT} --prior-scale 0"),
         Row("bootstrapped with priors", _FRUIT),
     ],
-    "pong": [Row(replay, f"{_PONG} --replay {replay}") for replay in ("uniform", "proportional", "rank")],
 }
 
 

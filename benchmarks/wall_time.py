@@ -1,6 +1,6 @@
 """What a user waits for, from launch to exit, beside the time that goes into training.
 
-python -m benchmarks.wall_time            # or name parts: start evaluation pong
+python -m benchmarks.wall_time            # or name parts: start evaluation
 """
 
 import argparse
@@ -46,16 +46,8 @@ def evaluation():
         print(f"{agent} on {env}: periodic evaluations take {run['periodic'] / run['train_seconds']:.0%} of training")
 
 
-def pong():
-    run = train("dqn", "Pong-v5", "--target-return 18 --seconds 600")
-    print(
-        f"Pong to {run['eval_return']:.1f} in {run['env_steps']:,} steps: {run['train_seconds']:.0f} s of training and "
-        f"{run['wall']:.0f} s in all, {run['wall'] / run['train_seconds']:.2f} times as long"
-    )
-
-
 def main():
-    parts = {part.__name__: part for part in (start, evaluation, pong)}
+    parts = {part.__name__: part for part in (start, evaluation)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="PART", help=f"some of {', '.join(parts)}; by default all")
     names = parser.parse_args().names or parts
