@@ -271,17 +271,16 @@ def test_divergence_stops_the_run(replay):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [{"preset": "classic"}, {}])
-def test_atari_networks_reduce_their_loss_on_a_batch(options):
-    """The loss, because the error of the quantiles' mean may rise while they draw together."""
+@pytest.mark.parametrize("options", [{"preset": "classic"}, {"quantiles": 0}, {}])
+def test_atari_networks_reduce_their_error_on_a_batch(options):
     small = {"capacity": 500, "num_envs": 1, "entry": "max", "lr": 2e-5}
     with agent_of("dqn", "Pong-v5", **options, **small, **IDLE) as agent:
         batch = everything(run_until(agent, 16).replay.storage)
-        seen = []
-        for _ in range(12):
-            agent.learner.update(batch)
-            seen.append(float(agent.learner.loss))
-    assert min(seen[6:]) < 0.8 * seen[0] and (not options or agent.actor.online.size == 3_293_863)
+        seen = [(agent.learner.update(batch).mean(), float(agent.learner.loss)) for _ in range(12)]
+    errors, losses = zip(*seen, strict=True)
+    assert min(losses[6:]) < 0.8 * losses[0] and ("preset" not in options or agent.actor.online.size == 3_293_863)
+    if not agent.options.quantiles:  # the error of their mean may rise while they draw together
+        assert min(errors[6:]) < 0.8 * errors[0]
 
 
 def test_bootdqn_learns_fruit():
