@@ -17,13 +17,13 @@ class UniformSampler(Sampler):
         self._position = np.full(capacity, -1, np.int32)  # of each slot in `_filled`
 
     def _set(self, slots: np.ndarray, errors: np.ndarray) -> None:
-        self._counters[SIZE] = append(self._filled, self._position, int(self._counters.item(SIZE)), slots)
+        self._counters[SIZE] = append(self._filled, self._position, len(self), slots)
 
     def _clear(self, slots: np.ndarray) -> None:
         self._counters[SIZE] = delete(self._filled, self._position, len(self), slots)
 
     def _draw(self, offsets: np.ndarray, beta: float, slots: np.ndarray, weights: np.ndarray) -> None:
-        pick(self._filled, int(self._counters.item(SIZE)), offsets, slots, weights)
+        pick(self._filled, len(self), offsets, slots, weights)
 
 
 @exact_kernel

@@ -39,9 +39,9 @@ class Rows:
         self.actions = zeros(count, spec.action_width, dtype=np.float64)
         self.info = zeros(count, len(info), dtype=np.float64)
         self.streams, self.stream_backup = (zeros(count, dtype=np.int64) for _ in range(2))
-        self.records, self.words, self.backup = _records(fields(env), count)
-        if getattr(env, "portable", False):  # it can fail only on a bad action, before its state has changed
-            self.backup = zeros(count, 0, dtype=np.int64)
+        may_fail = not getattr(env, "portable", False)  # a built-in env fails only on a bad action, before any change
+        self.records, self.words, small_words = _records(fields(env), count)
+        self.backup = zeros(count, small_words if may_fail else 0, dtype=np.int64)
         self.state = self.words.view(np.uint8)
 
         table, grid = self._table, len(spec.shape) > 1
@@ -165,10 +165,9 @@ def as_numbers(value: Any) -> np.ndarray | None:
     return array.astype(np.float64 if array.dtype.char in "eg" else array.dtype.newbyteorder("="), copy=False)
 
 
-def _records(state: dict[str, np.dtype], count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Returns the states as a structured array, the same memory as words, and room to back up its first words."""
+def _records(state: dict[str, np.dtype], count: int) -> tuple[np.ndarray, np.ndarray, int]:
+    """Returns the states as a structured array, the same memory as words, and how many words the small fields take."""
     small = {name: np.dtype(dtype) for name, dtype in (_COUNTERS | state).items() if np.dtype(dtype).itemsize <= _LARGE}
     dtype = np.dtype(list((small | state).items()), align=True)
     words = zeros(count, dtype.itemsize // 8, dtype=np.int64)
-    backed_up = np.dtype(list(small.items()), align=True).itemsize // 8
-    return words.view(dtype)[:, 0], words, zeros(count, backed_up, dtype=np.int64)
+    return words.view(dtype)[:, 0], words, np.dtype(list(small.items()), align=True).itemsize // 8
