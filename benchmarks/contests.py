@@ -1,5 +1,6 @@
 """Every published figure: what is measured, beside what, and the aim."""
 
+from statistics import median
 from typing import NamedTuple
 
 RELEASE = "83162b8"
@@ -41,6 +42,11 @@ class Contest(NamedTuple):
     @property
     def higher_is_better(self):
         return self.unit.endswith("/s") or self.unit == "% of bare"
+
+    def ratios(self, results):
+        """Returns how many times better each of fastrl's samples is than the other side's median."""
+        other = median(results[self.other.key])
+        return [sample / other if self.higher_is_better else other / sample for sample in results[self.ours.key]]
 
 
 def ours(function, label="fastrl", **arguments):

@@ -5,8 +5,7 @@ import re
 from pathlib import Path
 from statistics import median
 
-from matplotlib.figure import Figure
-
+from benchmarks import chart
 from benchmarks.contests import TABLES
 from fastrl.perf.display import short
 
@@ -24,17 +23,11 @@ def _figure(samples, unit):
     return f"{_number(median(samples))} {unit}{spread}"
 
 
-def ratio(contest, results):
-    """How many times better fastrl is."""
-    ours, other = median(results[contest.ours.key]), median(results[contest.other.key])
-    return ours / other if contest.higher_is_better else other / ours
-
-
 def _row(contest, results):
     ours = results[contest.ours.key]
     cells = [contest.title, _figure(ours, contest.unit), "", "", ""]
     if contest.other:
-        times = ratio(contest, results)
+        times = median(contest.ratios(results))
         cells[2:4] = (
             f"{contest.other.label}: {_figure(results[contest.other.key], contest.unit)}",
             f"**{_number(times)}x**",
@@ -62,24 +55,6 @@ def fill(page, name, rows):
     page.write_text(re.sub(pattern, lambda found: found[1] + table + found[2], page.read_text(), flags=re.DOTALL))
 
 
-def _chart(tables):
-    figure = Figure(figsize=(8, 8), layout="constrained")
-    axes, labels = figure.add_subplot(), []
-    for name, legend in (("compiled", "same work, compiled peers"), ("work", "same work"), ("score", "time to score")):
-        contests = [contest for contest, *_ in tables[name] if contest.other]
-        ratios = [ratio(contest, results) for contest, _, results in tables[name] if contest.other]
-        bars = axes.barh(range(len(labels), len(labels) + len(ratios)), [r - 1 for r in ratios], left=1, label=legend)
-        axes.bar_label(bars, [f"{_number(r)}x" for r in ratios], padding=3)
-        labels += [f"{contest.title.replace('`', '')}  vs {contest.other.label}" for contest in contests]
-    axes.set_yticks(range(len(labels)), labels, size=9)
-    axes.set(xscale="log", xlabel="times faster than the peer, on the same two cores", xmargin=0.15)
-    axes.xaxis.set_major_formatter("{x:g}")
-    axes.invert_yaxis()
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="lower right")
-    figure.savefig(DOCS / "peers.png", dpi=110)
-
-
 def _latest(contest, by_cpu):
     """The last CPU on which every side was measured, if any."""
     keys = {side.key for side in contest.sides}
@@ -91,4 +66,4 @@ def write(by_cpu):
     for name, measured in tables.items():
         if measured:
             fill(DOCS / "performance.md", name, _table(measured))
-    _chart(tables)
+    chart.save(tables, DOCS / "peers.png")
