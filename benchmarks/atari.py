@@ -9,7 +9,6 @@ the command can be stopped and continued.
     ablation   three games with one part of the agent changed, two minutes each (45 minutes)
 """
 
-import argparse
 import contextlib
 import hashlib
 import json
@@ -24,8 +23,8 @@ from statistics import mean, median
 from typing import Any, NamedTuple
 
 import fastrl
+from benchmarks.common import cpu_name, parser_for
 from benchmarks.report import DOCS, fill
-from fastrl.backend import CPU, machine
 from fastrl.envs.source import find
 from fastrl.runs.config import resolve
 from fastrl.runs.files import replacing
@@ -106,7 +105,7 @@ def _train(job: Job, folder: str, launched: float) -> dict[str, Any]:
         with contextlib.closing(find("PongNoFrameskip-v4", "gymnasium")) as source:
             result["gymnasium_return"] = float(score(fastrl.load(folder), source, EPISODES, job.seed).returns.mean())
     rounded = {key: round(value, 2) if isinstance(value, float) else value for key, value in result.items()}
-    return rounded | {"cpu": machine.hardware(CPU.device)["cpu"]}
+    return rounded | {"cpu": cpu_name()}
 
 
 def load(path: Path) -> Results:
@@ -133,52 +132,57 @@ def _steps(runs: list[dict[str, Any]]) -> str:
     return f"{median(run['env_steps'] for run in runs) / 1000:,.0f}k"
 
 
+def _cpus(runs: list[dict[str, Any]]) -> str:
+    return "; ".join(dict.fromkeys(run["cpu"].partition(" ")[2] for run in runs))
+
+
 def games_table(results: Results) -> list[list[str]]:
-    rows, shares = [["Game", "Steps", "Score", "Random", "Human", "Normalised"]], []
+    rows, shares = [["Game", "Steps", "Score", "Random", "Human", "Normalised", "CPU"]], []
     for job, run in results.items():
         shares.append(normalised(job.game, run["eval_return"]))
         scores = map(_points, (run["eval_return"], *BASELINES[job.game]))
-        rows.append([job.game, _steps([run]), *scores, f"{shares[-1]:.2f}"])
-    rows.append([f"**Median of {len(shares)}**", _steps([*results.values()]), "", "", "", f"**{median(shares):.2f}**"])
-    return [*rows, ["Mean", "", "", "", "", f"{mean(shares):.2f}"]]
+        rows.append([job.game, _steps([run]), *scores, f"{shares[-1]:.2f}", _cpus([run])])
+    middle = [f"**Median of {len(shares)}**", _steps([*results.values()]), "", "", "", f"**{median(shares):.2f}**", ""]
+    return [*rows, middle, ["Mean", "", "", "", "", f"{mean(shares):.2f}", ""]]
 
 
 def pong_table(results: Results) -> list[list[str]]:
-    rows, times = [["Seed", "Training", "Launch to exit", "Steps", "Score", "In Gymnasium", "Peak memory"]], []
+    rows = [["Seed", "Training", "Launch to exit", "Steps", "Score", "In Gymnasium", "Peak memory", "CPU"]]
+    times = []
     for job, run in results.items():
         times.append(run["train_seconds"] if run["reached_target"] else math.inf)
         seconds = (f"{x:.0f} s".replace("inf s", "missed") for x in (times[-1], run["wall_seconds"]))
         scores = map(_points, (run["eval_return"], run["gymnasium_return"]))
-        rows.append([str(job.seed), *seconds, _steps([run]), *scores, f"{run['peak_gb']:.2f} GB"])
-    return [*rows, ["**Median**", f"**{median(times):.0f} s**".replace("inf s", "missed"), *[""] * 5]]
+        rows.append([str(job.seed), *seconds, _steps([run]), *scores, f"{run['peak_gb']:.2f} GB", _cpus([run])])
+    return [*rows, ["**Median**", f"**{median(times):.0f} s**".replace("inf s", "missed"), *[""] * 6]]
 
 
 def aims_table(results: Results) -> list[list[str]]:
-    rows = [["Game", "Steps", "Median", "Seeds", "Aim"]]
+    rows = [["Game", "Steps", "Median", "Seeds", "Aim", "CPU"]]
     for game, aim in AIMS.items():
         if runs := [run for job, run in results.items() if job.game == game]:
             scores = [run["eval_return"] for run in runs]
             verdict = f"{aim:,}" + ("" if median(scores) >= aim else ", **not met**")
-            rows.append(
-                [game, _steps(runs), f"**{_points(median(scores))}**", "; ".join(map(_points, scores)), verdict]
-            )
+            cells = f"**{_points(median(scores))}**", "; ".join(map(_points, scores))
+            rows.append([game, _steps(runs), *cells, verdict, _cpus(runs)])
     return rows
 
 
 def ablation_table(results: Results) -> list[list[str]]:
     cells = {(job.change, job.game): f"{_points(run['eval_return'])} ({_steps([run])})" for job, run in results.items()}
-    rows = [
-        [f"`{change}`" if change else "The defaults", *(cells.get((change, game), "") for game in ABLATED_GAMES)]
-        for change in CHANGES
-    ]
-    return [["", *ABLATED_GAMES], *rows]
+    rows = [["", *ABLATED_GAMES, "CPU"]]
+    for change in CHANGES:
+        scores = (cells.get((change, game), "") for game in ABLATED_GAMES)
+        runs = [run for job, run in results.items() if job.change == change]
+        rows.append([f"`{change}`" if change else "The defaults", *scores, _cpus(runs)])
+    return rows
 
 
 TABLES = {"games": games_table, "pong": pong_table, "aims": aims_table, "ablation": ablation_table}
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("studies", nargs="*", metavar="STUDY", help="by default, games")
     parser.add_argument("--out", type=Path, default=RESULTS, help="the file of results; another leaves the docs alone")
     parser.add_argument("--report", action="store_true", help="print the saved results and run nothing")

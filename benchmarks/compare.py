@@ -14,11 +14,9 @@ import time
 from pathlib import Path
 from statistics import median
 
-import torch
-
+from benchmarks.common import cpu_name
 from benchmarks.contests import CONTESTS, RELEASE, TABLES
 from benchmarks.worker import ROOT, Worker
-from fastrl.backend import machine
 
 RESULTS = Path(__file__).with_name("results.json")
 
@@ -75,7 +73,7 @@ def measure(sides, jax_python):
 def _save(new):
     """Returns {CPU: {side: samples}} with the new ones. A ratio is only ever taken within one kind of CPU."""
     results = json.loads(RESULTS.read_text())
-    cpu = f"{machine.hardware(machine.CPU)['cpu']}, {torch.backends.cpu.get_cpu_capability()}"  # names are not unique
+    cpu = cpu_name()
     if new:
         rounded = {key: [float(f"{sample:.4g}") for sample in samples] for key, samples in new.items()}
         results[cpu] = results.pop(cpu, {}) | rounded  # the latest goes last

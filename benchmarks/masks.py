@@ -3,14 +3,13 @@
 The row `peer` needs `make peers`.
 """
 
-import argparse
-import tempfile
 import time
 from statistics import median
 
 import numpy as np
 
 import fastrl
+from benchmarks.common import choose, parser_for, summary
 from examples.scheduling import Scheduling, random_play
 from fastrl.agents.registry import AGENTS
 
@@ -26,9 +25,8 @@ class Lenient(Scheduling):
         return Scheduling.step(self, job, rng)
 
 
-def _train(agent, env=Scheduling, **options):
-    with tempfile.TemporaryDirectory() as out:
-        return fastrl.train(agent, env, **{"action_mask": True, "out": out, "quiet": True} | options).summary
+def _train(agent, env=Scheduling, action_mask=True, **options):
+    return summary(agent, env, action_mask=action_mask, **options)
 
 
 def cost():
@@ -76,16 +74,6 @@ def peer(steps=100_000):
     print(f"ppo reaches that in {median(times):.2f} s ({times[0]:.2f} to {times[-1]:.2f})")
 
 
-def main():
-    rows = {row.__name__: row for row in (cost, learning, peer)}
-    parser = argparse.ArgumentParser(description=__doc__.partition(":")[0])
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"some of {', '.join(rows)}; by default all")
-    args = parser.parse_args()
-    if unknown := set(args.rows) - rows.keys():
-        parser.error(f"unknown rows: {', '.join(unknown)}")
-    for name in args.rows or rows:
-        rows[name]()
-
-
 if __name__ == "__main__":
-    main()
+    for row in choose(parser_for(__doc__), cost, learning, peer)[0]:
+        row()

@@ -3,7 +3,6 @@
 The release's side of a comparison imports this module too, so what is newer is imported where it is used.
 """
 
-import argparse
 import contextlib
 import itertools
 import os
@@ -17,16 +16,12 @@ from statistics import median
 import torch
 
 import fastrl
+from benchmarks.common import choose, parser_for, summary
 from benchmarks.worker import ROOT, Worker
 from fastrl.perf import measure
 
 RELEASED_AGENTS = ("dqn", "bootdqn", "trpo", "es")
 _QUIET = {"device": "cpu", "eval_every": 0, "quiet": True}
-
-
-def _train(agent, env, **options):
-    with tempfile.TemporaryDirectory() as folder:
-        return fastrl.train(agent, env, out=Path(folder, "run"), **_QUIET | options)
 
 
 def training_rates(agent, env, config=None, keep_config=None):
@@ -78,8 +73,9 @@ def cartpole(agents):
 
 def es(_):
     """Evolution Strategies on the inventory task, with a 64x64 network."""
-    runs = [_train("es", "examples.inventory:Inventory", hidden=(64, 64), seconds=1, seed=seed) for seed in range(3)]
-    print(f"es on Inventory, 64x64: {median(run.summary['steps_per_second'] for run in runs) / 1e6:.1f}M steps/s")
+    options = {"hidden": (64, 64), "seconds": 1, "device": "cpu", "eval_every": 0}
+    runs = [summary("es", "examples.inventory:Inventory", seed=seed, **options) for seed in range(3)]
+    print(f"es on Inventory, 64x64: {median(run['steps_per_second'] for run in runs) / 1e6:.1f}M steps/s")
 
 
 def startup(_):
@@ -147,15 +143,11 @@ def inventory(agents, seeds=(0, 1, 2)):
 
 
 def main():
-    rows = {row.__name__: row for row in (alone, cartpole, es, startup, collection, inventory)}
-    parser = argparse.ArgumentParser(description=__doc__.partition(":")[0])
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"some of {', '.join(rows)}; by default all")
+    parser = parser_for(__doc__.partition(":")[0])
     parser.add_argument("--agents", nargs="+", default=[*RELEASED_AGENTS, "ppo"], help="for cartpole and inventory")
-    args = parser.parse_args()
-    if unknown := set(args.rows) - rows.keys():
-        parser.error(f"unknown rows: {', '.join(unknown)}")
-    for name in args.rows or rows:
-        rows[name](args.agents)
+    rows, args = choose(parser, alone, cartpole, es, startup, collection, inventory)
+    for row in rows:
+        row(args.agents)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,8 @@
 """What a user waits for, from launch to exit, beside the time that goes into training.
 
-python -m benchmarks.wall_time            # or name parts: start evaluation
+python -m benchmarks.wall_time            # or name rows: start evaluation
 """
 
-import argparse
 import json
 import subprocess
 import sys
@@ -11,6 +10,8 @@ import tempfile
 import time
 from pathlib import Path
 from statistics import median
+
+from benchmarks.common import choose, parser_for
 
 _LONG_RUNS = [("trpo", "CartpoleBalance-v1"), ("ppo", "Hopper-v5"), ("dqn", "CartPole-v1"), ("es", "Pendulum-v1")]
 
@@ -46,16 +47,6 @@ def evaluation():
         print(f"{agent} on {env}: periodic evaluations take {run['periodic'] / run['train_seconds']:.0%} of training")
 
 
-def main():
-    parts = {part.__name__: part for part in (start, evaluation)}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", metavar="PART", help=f"some of {', '.join(parts)}; by default all")
-    names = parser.parse_args().names or parts
-    if unknown := set(names) - parts.keys():
-        parser.error(f"unknown parts: {', '.join(unknown)}")
-    for name in names:
-        parts[name]()
-
-
 if __name__ == "__main__":
-    main()
+    for row in choose(parser_for(__doc__), start, evaluation)[0]:
+        row()

@@ -12,7 +12,8 @@ def test_it_goes_on_where_it_was_stopped_and_repeats_runs_whose_settings_changed
         games.append(job.game)
         if len(games) == 2:
             raise KeyboardInterrupt
-        return {"eval_return": atari.BASELINES[job.game][job.game != "Alien"], "env_steps": 5000}
+        points = atari.BASELINES[job.game][job.game != "Alien"]
+        return {"eval_return": points, "env_steps": 5000, "cpu": "AMD EPYC, AVX2"}
 
     games = []
     monkeypatch.setattr(atari, "attempt", attempt)
@@ -20,7 +21,7 @@ def test_it_goes_on_where_it_was_stopped_and_repeats_runs_whose_settings_changed
     for _ in range(3):
         atari.main(["--out", "results.jsonl"])
     assert games == ["Alien", "Amidar", "Amidar", "Assault"]
-    assert "**Median of 3** | 5k |  |  |  | **1.00**\nMean |  |  |  |  | 0.67" in capsys.readouterr().out
+    assert "EPYC, AVX2\n**Median of 3** | 5k |  |  |  | **1.00** | \nMean |  |  |  |  | 0.67" in capsys.readouterr().out
     monkeypatch.setitem(atari.CHANGES, "", {"lr": 0.5})
     atari.main(["--out", "results.jsonl"])
     assert games[4:] == ["Alien", "Amidar", "Assault"]
