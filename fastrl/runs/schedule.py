@@ -17,7 +17,6 @@ from fastrl.runs.evaluate import Episodes
 _LONG_RUN = 20e6  # microseconds of training, from which on the share holds
 _CLOSEST = 0.05  # of the steps so far; evaluations that lie closer together add nothing
 _LONGEST_CONFIRMATION = 2e6  # microseconds, beyond which no further round is begun
-_REPLAYED_FRAMES = 70  # microseconds that a CPU needs, at the least, to learn once from an Atari transition
 _LEAST_PATIENCE = 1000  # steps of an episode
 _MOST_EPISODES = 100  # of a confirmation, unless eval_episodes is more
 
@@ -40,10 +39,8 @@ def costs_of(settings: Settings, on_gpu: bool) -> Costs:
         "native": (3, 100) if images else (0.05, 3 if source.spec.kind == "vector" else 10),
         "envpool": (200, 500) if images else (10, 300) if physics else (3, 100),
     }.get(source.backend, (10, 2000))
-    learning = {"es": 0, "ppo": 0.7, "trpo": 1}.get(settings.agent, 2.5) * (40 if images else 1)
-    if source.spec.kind == "atari" and not on_gpu:
-        learning = max(learning, _REPLAYED_FRAMES * getattr(settings.config, "replay_ratio", 0))
-    return Costs(400 if images or on_gpu else 100, cheapest, dearest, learning)
+    learning = {"es": 0, "ppo": 0.7, "trpo": 1}.get(settings.agent, 2.5)
+    return Costs(400 if images or on_gpu else 100, cheapest, dearest, learning * (40 if images else 1))
 
 
 def episodes_at_once(settings: Settings) -> int:

@@ -46,13 +46,6 @@ def test_periodic_evaluations_take_under_a_quarter_of_a_long_run(agent, env, len
     assert count >= 4
 
 
-@pytest.mark.parametrize(("replay_ratio", "episodes"), [(4, 2), (1, 0)])
-def test_dearer_training_pays_sooner_for_an_evaluation_of_long_games(replay_ratio, episodes):
-    schedule = schedule_of("dqn", "Pong-v5", target_return=18, replay_ratio=replay_ratio)
-    schedule.charge(played([0, 0], length=10_000), 150_000)
-    assert schedule.episodes_due(200_000, 10_000) == episodes
-
-
 @pytest.mark.parametrize(
     ("options", "expected"),
     [({}, (True, True)), ({"eval_every": 5}, (False, False)), ({"eval_episodes": 5}, (True, False))],
