@@ -6,11 +6,12 @@ import tempfile
 import torch
 
 import fastrl
-from fastrl.backend import machine
 
 
 def cpu_name():
     """Returns the CPU's name with its instruction set, as virtual machines give one name to several CPUs."""
+    from fastrl.backend import machine  # The release imports this module too, and has no such package.
+
     return f"{machine.hardware(torch.device('cpu'))['cpu']}, {torch.backends.cpu.get_cpu_capability()}"
 
 
