@@ -4,7 +4,7 @@ Each run's result is saved as it ends. A later call does only the runs that have
 the command can be stopped and continued.
 
     games      the 26 games of Atari-100k, three minutes each (about an hour and a half)
-    pong       the time to a score of 18, and what that policy scores in Gymnasium's Atari (half an hour)
+    pong       the time to a score of 18, and what that policy scores in Gymnasium's Atari (a quarter of an hour)
     aims       five games that the defaults were tuned on, five minutes each for three seeds (an hour and a half)
     ablation   three games with one part of the agent changed, two minutes each (45 minutes)
 """
@@ -48,6 +48,7 @@ BASELINES = {
 # fmt: on
 AIMS = {"Breakout": 40, "Boxing": 30, "Seaquest": 600, "Qbert": 2500, "BattleZone": 12_000}
 ABLATED_GAMES = ("Pong", "Breakout", "Seaquest")
+ABLATED_AGENT = {"replay": "uniform", "advantage_learning": 0.9}  # what each row then changes in one part
 CHANGES: dict[str, dict[str, Any]] = {
     "": {},
     "--no-double": {"double": False},
@@ -70,7 +71,7 @@ class Job(NamedTuple):
     def options(self) -> dict[str, Any]:
         ending = {"target_return": PONG_SCORE} if self.study == "pong" else {"eval_every": 0, "eval_episodes": EPISODES}
         options = {"env": f"{self.game}-v5", "seconds": self.seconds, "seed": self.seed, "device": "cpu"}
-        return options | ending | CHANGES[self.change]
+        return options | ending | (ABLATED_AGENT if self.study == "ablation" else {}) | CHANGES[self.change]
 
     @property
     def settings(self) -> str:
@@ -174,7 +175,7 @@ def ablation_table(results: Results) -> list[list[str]]:
     for change in CHANGES:
         scores = (cells.get((change, game), "") for game in ABLATED_GAMES)
         runs = [run for job, run in results.items() if job.change == change]
-        rows.append([f"`{change}`" if change else "The defaults", *scores, _cpus(runs)])
+        rows.append([f"`{change}`" if change else "Nothing changed", *scores, _cpus(runs)])
     return rows
 
 

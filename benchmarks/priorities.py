@@ -5,6 +5,7 @@ import argparse
 import numpy as np
 import torch
 
+from benchmarks.atari import ABLATED_AGENT
 from benchmarks.report import DOCS, fill
 from fastrl.runs.build import build
 from fastrl.runs.config import resolve
@@ -29,8 +30,8 @@ def figures(errors: np.ndarray, priorities: np.ndarray, alpha: float) -> list[fl
 
 
 def measure(game: str, threads: int | None) -> list[float]:
-    settings = resolve("dqn", {"env": f"{game}-v5", "replay": "proportional", "device": "cpu", "threads": threads})
-    with build(settings) as (_, agent):
+    given = {"env": f"{game}-v5", "replay": "proportional", "device": "cpu", "threads": threads}
+    with build(resolve("dqn", ABLATED_AGENT | given)) as (_, agent):
         while agent.env.steps < STEPS:
             agent.iterate()
         replay, options = agent.replay, agent.options

@@ -70,9 +70,9 @@ def test_tuned_defaults_never_change_the_meaning_of_a_given_setting(given, off):
     ("given", "off"),
     [
         ({"loss": "squared"}, ["quantiles"]),
-        ({"loss": losses.huber}, ["quantiles", "advantage_learning"]),
+        ({"loss": losses.huber}, ["quantiles"]),
         ({"gamma": 0.9}, ["gamma_start"]),
-        ({"net": "nature"}, ["quantiles", "advantage_learning", "layer_norm", "gamma_start"]),
+        ({"net": "nature"}, ["quantiles", "layer_norm", "gamma_start"]),
     ],
 )
 def test_the_atari_defaults_make_way_for_a_given_loss_discount_or_network(given, off):

@@ -46,11 +46,10 @@ IMAGES = preset(
     num_envs=32, default_steps=1_000_000, eval_every=25_000, report_every=5000,
 )
 ATARI = IMAGES | preset(QOptions, clip_rewards=True, life_loss=True, replay="uniform")
-# What dqn changes in that for the compact network. Layer norm allows the higher rate, and advantage learning gives a
-# short window the wide gaps between actions that a long one has. docs/atari.md has the other reasons.
+# What dqn changes in that for the compact network. docs/atari.md has the reasons.
 COMPACT_ATARI = preset(
     QOptions,
-    layer_norm=True, lr=1e-3, lr_halving=100_000, quantiles=16, advantage_learning=0.9, n_step_start=5, n_step=3,
+    layer_norm=True, lr=1e-3, lr_halving=100_000, quantiles=16, replay="rank", n_step_start=5, n_step=3,
     gamma_start=0.98, gamma=0.99, horizon_steps=300_000, replay_ratio=4.0, target_every=1000, epsilon_steps=15_000,
     epsilon_waits=True, epsilon_hold=32, averaging=0.1,
 )
@@ -161,8 +160,6 @@ def _making_way(given: Settings) -> Settings:
         settings["epsilon_hold"] = 1
     if "loss" in given:
         settings["quantiles"] = 0
-    if callable(given.get("loss")):
-        settings["advantage_learning"] = 0.0
     in_reward_units = any(given.get(name) for name in ("prior_scale", "priority_clip", "clip_rewards"))
     if in_reward_units or given.get("loss", "squared") != "squared":
         settings["scale_rewards"] = False
