@@ -53,21 +53,28 @@ def measure(sides, jax_python):
     """Returns {side's key: samples}. The sides take turns, so that a drift in the machine's speed meets them all."""
     with contextlib.ExitStack() as stack:
         workers = {
-            side.key: [
+            side: [
                 stack.enter_context(contextlib.closing(Worker(side.function, side.arguments, **way)))
                 for way in _ways_to_run(side, jax_python)
             ]
             for side in sides
+            if not side.wall
         }
         waiting = [worker for group in workers.values() for worker in group]
         while waiting:
             waiting = [worker for worker in waiting if worker.sample()]
-    for key, group in workers.items():
-        print(key, flush=True)
+    results = {}
+    for side, group in workers.items():
+        print(side.key, flush=True)
         for label, worker in zip(("", " on one core"), group, strict=False):
             samples = worker.samples
             print(f"    median {median(samples):,.4g}, from {min(samples):,.4g} to {max(samples):,.4g}{label}")
-    return {key: max((worker.samples for worker in group), key=median) for key, group in workers.items()}
+        best = max(group, key=lambda worker: median(worker.samples))
+        results[side.key] = best.samples
+        if best.walls:
+            results[side._replace(wall=True).key] = best.walls
+            print(f"    from launch to exit, median {median(best.walls):,.4g}")
+    return results
 
 
 def _save(new):

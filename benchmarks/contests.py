@@ -12,11 +12,12 @@ class Side(NamedTuple):
     arguments: dict
     release: bool = False  # whether it runs the last release in place of this checkout
     avx2: bool = False  # whether its compiler is held to AVX2
+    wall: bool = False  # whether it stands for the wall times of the same runs
 
     @property
     def key(self):
         call = f"{self.function}({', '.join(f'{name}={value!r}' for name, value in self.arguments.items())})"
-        return call + f" at {RELEASE}" * self.release + " with AVX2" * self.avx2
+        return call + f" at {RELEASE}" * self.release + " with AVX2" * self.avx2 + " from launch to exit" * self.wall
 
     @property
     def is_peer(self):
@@ -74,6 +75,14 @@ def race(name, agent, env, score, aim, label, make, seeds, eval_every):
 def solo(name, agent, env, score, seeds, seconds, aim=None, note="", **options):
     side = learning("time_to_score", agent=agent, env=env, score=score, seeds=seeds, seconds=seconds, **options)
     return Contest(name, f"`{agent}`, {env} to {score:,}{note}", "s", side, None, aim)
+
+
+def with_wall_times(*contests):
+    """Yields each time to score, and after it the wall time of the same runs."""
+    for contest in contests:
+        yield contest
+        sides = (side._replace(wall=True) for side in contest.sides)
+        yield Contest(contest.name, f"{contest.title}, launch to exit", "s", *sides)
 
 
 def samplers():
@@ -166,7 +175,7 @@ TABLES = {
         first_update("trpo", "Pendulum-v1"),
         first_update("bootdqn", "Fruit-v0"),
     ],
-    "score": [
+    "score": [*with_wall_times(
         *(solo("fruit", "bootdqn", "Fruit-v0", 0.95, 5, 60, 50, note, **options)._replace(
             other=peer("plain torch", "plain.fruit_seconds", seeds=3))
           for note, options in ((", with its default MLP", {}), (", with convolutions", {"net": "fruit"}))),
@@ -176,7 +185,7 @@ TABLES = {
         race("cheetah", "trpo", "HalfCheetah-v5", 1500, 6, "sb3-contrib", "trpo_cheetah", 3, 20_480),
         race("swimmer", "es", "Swimmer-v5", 300, 3, "sb3-contrib ARS", "ars_swimmer", 3, 50_000),
         solo("es-cartpole", "es", "CartPole-v1", 475, 5, 60, note=", classic", preset="classic"),
-    ],
+    )],
     "work": [
         same_dqn("dqn-mlp", "DQN, CartPole, 64x64", "CartPole-v1", 10, 64, 1.0, hidden=(64, 64)),
         same_dqn("dqn-nature", "DQN, Pong, Nature net", "Pong-v5", 2, 32, 1.5, net="nature"),

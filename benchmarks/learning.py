@@ -5,28 +5,25 @@ This module uses fastrl's public names alone, so that it can measure the last re
 
 import json
 import math
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
-import fastrl
+from benchmarks.common import launch_seconds, launched_summary, summary
 
 
-def _summary(agent, env, **options):
-    with tempfile.TemporaryDirectory() as out:
-        summary = fastrl.train(agent, env, out=out, device="cpu", quiet=True, **options).summary
-    shown = {key: summary[key] for key in ("seed", "env_steps", "train_seconds", "best_eval_return")}
+def _summary(agent, env, train=summary, **options):
+    run = train(agent, env, device="cpu", **options)
+    shown = {key: run[key] for key in ("seed", "env_steps", "train_seconds", "best_eval_return")}
     print("   ", agent, shown, flush=True)
-    return summary
+    return run
 
 
 def time_to_score(agent, env, score, seeds, seconds, **options):
-    """Yields each seed's `train_seconds`, the final save included. A run that misses the score takes for ever."""
+    """Yields each seed's `train_seconds` and its time from launch to exit. A miss takes for ever."""
+    summary(agent, env, device="cpu", seconds=1, **options)  # fills numba's cache
     for seed in range(seeds):
-        run = _summary(agent, env, seed=seed, target_return=score, seconds=seconds, **options)
-        yield run["train_seconds"] if run["reached_target"] else math.inf
+        run = _summary(agent, env, launched_summary, seed=seed, target_return=score, seconds=seconds, **options)
+        yield (run["train_seconds"], run["wall_seconds"]) if run["reached_target"] else (math.inf, math.inf)
 
 
 def rates(agent, env, steps, score, seeds=5, **options):
@@ -41,12 +38,10 @@ def sweep_rate(agent, env, steps, score, seeds, **options):
     with tempfile.TemporaryDirectory() as folder:
         config = Path(folder, "config.toml")
         config.write_text("".join(f"{name} = {json.dumps(value)}\n" for name, value in options.items()))
-        command = [sys.executable, "-m", "fastrl", "sweep", agent, "--env", env, "--config", config, "--device", "cpu"]
+        command = ["-m", "fastrl", "sweep", agent, "--env", env, "--config", config, "--device", "cpu"]
         _summary(agent, env, steps=5000, **options)  # fills numba's cache, which lasts from one command to the next
-        start = time.perf_counter()
         more = ["--steps", str(steps), "--out", Path(folder, "sweep"), "--seeds", *map(str, range(seeds))]
-        subprocess.run([*command, *more], check=True, stdout=subprocess.DEVNULL)
-        seconds = time.perf_counter() - start
+        seconds = launch_seconds(*command, *more)
         runs = [json.loads(path.read_text()) for path in Path(folder).rglob("summary.json")]
     learned = [run for run in runs if run["best_eval_return"] >= score]
     print(f"    {len(learned)} of {seeds} runs learned, in {seconds:.1f} s", flush=True)

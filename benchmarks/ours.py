@@ -1,9 +1,6 @@
 """fastrl's side of each comparison. Every function returns a list of samples."""
 
 import itertools
-import os
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -12,6 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
+from benchmarks.common import launch_seconds
 from fastrl.backend import CPU
 from fastrl.envs.base import Step
 from fastrl.envs.source import find
@@ -179,14 +177,8 @@ def timer_overhead(on):
     return [100 * calls * a / b for a, b in zip(iterations, measure.rates(laps, 5, 0.1), strict=True)]
 
 
-def _process_seconds(*args, **variables):
-    start = time.perf_counter()
-    subprocess.run([sys.executable, *args], check=True, capture_output=True, env=os.environ | variables)
-    return time.perf_counter() - start
-
-
 def help_seconds():
-    return [_process_seconds("-m", "fastrl", "--help") for _ in range(7)]
+    return [launch_seconds("-m", "fastrl", "--help") for _ in range(7)]
 
 
 _FIRST_UPDATE = """
@@ -205,7 +197,7 @@ def first_update_seconds(agent, env, cold):
     """From launching Python to the end of the first update. Cold means that no kernel has been compiled yet."""
     with tempfile.TemporaryDirectory() as empty:
         variables = {"NUMBA_CACHE_DIR": empty} if cold else {}
-        return [_process_seconds("-c", _FIRST_UPDATE, agent, env, **variables) for _ in range(1 if cold else 2)][-1:]
+        return [launch_seconds("-c", _FIRST_UPDATE, agent, env, **variables) for _ in range(1 if cold else 2)][-1:]
 
 
 def warm_startup_seconds():

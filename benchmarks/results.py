@@ -29,20 +29,12 @@ _MUJOCO = (
 _TIANSHOU = {"HalfCheetah": 4471, "Hopper": 2046, "Walker2d": 3827, "Ant": 2867}
 _FRUIT = "bootdqn --env Fruit-v0 --steps 8000"
 _ONE_HEAD = "--heads 1 --prior-scale 0 --epsilon-start 1 --epsilon-end 0.02"
-_PATIENT = "--hidden 128 128 --lr 1e-3 --lr-halving 20000 --n-step 3 --replay-ratio 16"
-_FARSIGHTED = (
-    "--gamma 0.995 --n-step 5 --loss squared --lr-halving 3e4 --epsilon-end 0.1 --replay uniform --replay-ratio 32 "
-    "--capacity 5e4"
-)
+_ZOO_DQN = {"CartPole-v1": 500, "Acrobot-v1": -77, "LunarLander-v3": 154}
 _LIKE_ARS = "--population 16 --sigma 0.03 --lr 0.01 --shaping log-rank --step-cost 1"
 
 STUDIES = {
     "trpo": [Row(task, f"trpo --env {task}-v5 {_MUJOCO}", published) for task, published in _TIANSHOU.items()],
-    "dqn": [
-        Row("CartPole", "dqn --env CartPole-v1 --steps 1e5 --eval-every 1e4", 500),
-        Row("Acrobot", f"dqn --env Acrobot-v1 --steps 1e5 --eval-every 1e4 {_PATIENT}", -77),
-        Row("LunarLander", f"dqn --env LunarLander-v3 --steps 1e5 --eval-every 1e4 {_FARSIGHTED}", 154),
-    ],
+    "dqn": [Row(env[:-3], f"dqn --env {env} --steps 1e5 --eval-every 1e4", score) for env, score in _ZOO_DQN.items()],
     "es": [
         Row("Swimmer", "es --env Swimmer-v5 --steps 2e6 --eval-every 2e5 --eval-episodes 5", 355),
         Row("Hopper", f"es --env Hopper-v5 --steps 7e6 --target-return 3344 {_LIKE_ARS}", 3344),

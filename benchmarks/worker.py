@@ -16,6 +16,8 @@ ROOT = Path(__file__).parent.parent
 class Worker:
     """Runs a function of this package, which returns or yields samples.
 
+    A sample is a number, which goes to `samples`, or a pair whose second number is a wall time and goes to `walls`.
+
     Args:
         function: Its name, as `module.function`.
         python: The interpreter.
@@ -25,7 +27,7 @@ class Worker:
     """
 
     def __init__(self, function, arguments, python=sys.executable, folder=ROOT, variables=None, one_core=False):
-        self.function, self.samples = function, []
+        self.function, self.samples, self.walls = function, [], []
         self._process = subprocess.Popen(
             [python, "-m", __name__, repr((function, arguments, one_core))],
             cwd=folder,
@@ -41,7 +43,9 @@ class Worker:
         if self._process.poll() is None:
             print(file=self._process.stdin, flush=True)
         if line := self._process.stdout.readline():
-            self.samples.append(float(line))
+            figure, *wall = map(float, line.split())
+            self.samples.append(figure)
+            self.walls += wall
         elif self._process.wait():
             raise RuntimeError(f"{self.function} failed; its error is above.")
         return bool(line)
@@ -61,7 +65,7 @@ def _serve(function, arguments, one_core):
     print("ready", file=answers, flush=True)
     input()
     for sample in measure(**arguments):
-        print(float(sample), file=answers, flush=True)
+        print(*map(float, sample if isinstance(sample, tuple) else [sample]), file=answers, flush=True)
         input()
 
 

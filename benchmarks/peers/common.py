@@ -1,10 +1,12 @@
 """What every peer gets: its better thread count, and evaluation that is not timed."""
 
+import math
 import time
 
 import numpy as np
 import torch
 
+from benchmarks.common import launch_seconds
 from fastrl.backend.machine import usable_cpus
 
 
@@ -20,6 +22,18 @@ def use_better_threads(trial):
     trials = [(seconds(threads), threads) for _ in range(3) for threads in {1, usable_cpus()}]
     torch.set_num_threads(best := min(trials)[1])
     print(f"    {best} thread(s)", flush=True)
+
+
+def with_wall_time(train, seeds, library):
+    """Yields the training time that `train` returns for each seed, and the wall time of that call.
+
+    The wall time includes the launch of a Python that imports the library, but not the choice of a thread count.
+    """
+    launch = launch_seconds("-c", f"import {library}")
+    for seed in range(seeds):
+        start = time.perf_counter()
+        seconds = train(seed)
+        yield seconds, launch + time.perf_counter() - start if seconds < math.inf else math.inf
 
 
 def mean_return(envs, act):

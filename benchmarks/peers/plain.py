@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from benchmarks.peers.common import mean_return, use_better_threads
+from benchmarks.peers.common import mean_return, use_better_threads, with_wall_time
 from fastrl.perf import measure
 
 HEADS = 5
@@ -40,7 +40,7 @@ class Network(nn.Module):
 
 def fruit_seconds(seeds):
     use_better_threads(lambda: _train_fruit(0, steps=150))
-    return (_train_fruit(seed, steps=8000) for seed in range(seeds))
+    return with_wall_time(lambda seed: _train_fruit(seed, steps=8000), seeds, "torch")
 
 
 def _train_fruit(seed, steps):

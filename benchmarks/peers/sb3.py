@@ -2,6 +2,7 @@
 
 import math
 import time
+from functools import partial
 
 import envpool
 from sb3_contrib import ARS, TRPO
@@ -10,7 +11,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
-from benchmarks.peers.common import mean_return, use_better_threads
+from benchmarks.peers.common import mean_return, use_better_threads, with_wall_time
 
 
 def dqn_cartpole(seed):
@@ -85,7 +86,7 @@ def _seconds(make, env, score, eval_every, seed):
 
 def time_to_score(make, env, score, seeds, eval_every):
     use_better_threads(lambda: globals()[make](0)[0].learn(2048))
-    return [_seconds(globals()[make], env, score, eval_every, seed) for seed in range(seeds)]
+    return with_wall_time(partial(_seconds, globals()[make], env, score, eval_every), seeds, "stable_baselines3")
 
 
 def trpo_update_milliseconds():
