@@ -1,10 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Python compiles a module when it is first imported, and most of torch never is.
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
 
 .PHONY: demo test slow lint examples docs generated suite atari floors wheel peers jax-peers gpu
 
-demo: $(VENV)/.dev
+demo: $(VENV)/.core
 	$(BIN)/fastrl train bootdqn --env Fruit-v0 --target-return 0.95
 
 test: $(VENV)/.dev
@@ -69,7 +71,10 @@ gpu: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),$(VENV)/.dev)
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-# One stamp for each extra that has been installed.
+# One stamp for fastrl alone, and one for each extra that has been installed.
+$(VENV)/.core: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) .
+	touch $@
 $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]"
+	$(INSTALL) ".[$*]"
 	touch $@
