@@ -2,6 +2,7 @@ import ctypes.util
 import dataclasses
 from pathlib import Path
 
+import gymnasium
 import imageio.v2 as imageio
 import numpy as np
 import pytest
@@ -82,6 +83,21 @@ def test_a_renderer_that_ends_its_process_does_not_end_ours(monkeypatch):
     monkeypatch.setattr(pool, "_DRAW_ONCE", "raise SystemExit('no EGL')")
     with pytest.raises(UsageError, match=r"no EGL.*OpenGL"):
         pool.for_rendering("Hopper-v5", {})
+
+
+class Unseen(gymnasium.Env):
+    observation_space = action_space = gymnasium.spaces.Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        return 0, float(action), True, False, {}
+
+
+def test_an_env_without_render_is_told_to_add_one():
+    with fastrl.make_envs(Unseen, 1) as envs, pytest.raises(UsageError, match=r"Unseen cannot be drawn\. Give it a"):
+        envs.picture()
 
 
 @pytest.mark.parametrize(

@@ -110,6 +110,8 @@ def drawn(name: str, render: Any) -> np.ndarray:
     try:
         frame = render()
     except Exception as error:
+        if isinstance(error, NotImplementedError) and not str(error):  # as Gymnasium's base classes raise it
+            raise UsageError(f"{name} cannot be drawn. Give it a render() that returns an RGB array.") from error
         remedy = ". Without a display, set MUJOCO_GL=egl." if "OpenGL" in str(error) else ""
         raise UsageError(f"{name} cannot be drawn: {type(error).__name__}: {error}{remedy}") from error
     if isinstance(frame, list | tuple) and len(frame) and np.ndim(frame[0]) != 2:
