@@ -51,20 +51,20 @@ def _ways_to_run(side, jax_python):
 
 def measure(sides, jax_python):
     """Returns {side's key: samples}. The sides take turns, so that a drift in the machine's speed meets them all."""
+    sides = [side for side in sides if not side.wall]
     with contextlib.ExitStack() as stack:
         workers = {
-            side: [
+            side.key: [
                 stack.enter_context(contextlib.closing(Worker(side.function, side.arguments, **way)))
                 for way in _ways_to_run(side, jax_python)
             ]
             for side in sides
-            if not side.wall
         }
         waiting = [worker for group in workers.values() for worker in group]
         while waiting:
             waiting = [worker for worker in waiting if worker.sample()]
     results = {}
-    for side, group in workers.items():
+    for side, group in zip(sides, workers.values(), strict=True):
         print(side.key, flush=True)
         for label, worker in zip(("", " on one core"), group, strict=False):
             samples = worker.samples
