@@ -21,6 +21,7 @@ from fastrl.replay.storage import Layout, Storage
 from fastrl.runs import archive
 from fastrl.runs.build import build
 from fastrl.runs.config import resolve
+from fastrl.runs.files import replacing
 
 
 def case_rate(name, **scale):
@@ -66,7 +67,7 @@ def share_of_bare_rate(agent, env, window, **options):
             return trained.env.steps - before
 
         iteration()
-        with ceilings.bare_env(context, trained.env.num_envs) as bare:
+        with ceilings.bare_env(context, trained) as bare:
             rate(bare, 0.5)
             pairs = [(rate(iteration, window), rate(bare, 0.7)) for _ in range(3)]
     print("    steps/s of the loop and of the bare env:", np.median(pairs, 0).round(), flush=True)
@@ -101,8 +102,8 @@ def _gain(total, action):
     return total[0] - before
 
 
-def replay_gigabytes(num_envs):
-    """Growth of resident memory from filling 1,000,000 Atari steps and their rank heap, the largest sampler."""
+def replay_gigabytes(num_envs, steps=1_000_000):
+    """Growth of resident memory from filling a replay of Atari steps and its rank heap, the largest sampler."""
     spec = find("Pong-v5").spec
     obs, flags = (torch.ones(num_envs, *spec.shape, dtype=torch.uint8), torch.zeros(num_envs, dtype=torch.bool))
     step, action = (Step(obs, torch.zeros(num_envs), flags, flags, obs), torch.zeros(num_envs, dtype=torch.long))
@@ -118,20 +119,21 @@ def replay_gigabytes(num_envs):
     fill(100)
     measure.reset_peak_memory()
     before = measure.peak_memory()
-    fill(1_000_000)
+    fill(steps)
     return [(measure.peak_memory() - before) / 1e9]
 
 
-def checkpoint_cost(figure):
-    """Of saving 1,000,000 Atari steps: the "seconds" to reach the disk, or the growth of resident memory in "MB"."""
+def checkpoint_cost(figure, steps=1_000_000):
+    """Of saving Atari steps: the "seconds" to reach the disk, or the growth of resident memory in "MB"."""
     spec = find("Pong-v5").spec
-    storage = Storage(spec, Layout.of(spec, 64, 1_000_000, n_step=3), 0.99, CPU)
+    storage = Storage(spec, Layout.of(spec, 64, steps, n_step=3), 0.99, CPU)
     storage.frame.fill_(1)
     storage.cursor.fill_(storage.layout.rows)
     with tempfile.TemporaryDirectory() as folder:
         measure.reset_peak_memory()
         before, start = measure.peak_memory(), time.perf_counter()
-        archive.save(Path(folder, "checkpoint.safetensors"), "checkpoint", storage.state_dict())
+        with replacing(Path(folder, "checkpoint.safetensors")) as partial:
+            archive.write(partial, "checkpoint", storage.state_dict())
         return [{"seconds": time.perf_counter() - start, "MB": (measure.peak_memory() - before) / 1e6}[figure]]
 
 
