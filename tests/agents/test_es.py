@@ -267,6 +267,12 @@ def test_learns_pendulum():
     assert run.summary["reached_target"] and play(fastrl.load(run.path), gymnasium.make("Pendulum-v1"), 10) > -350
 
 
+def test_weight_decay_does_not_outweigh_the_weak_gradient_of_a_table_of_random_jobs():
+    options = {"action_mask": True, "steps": 2_000_000, "eval_every": 0, "eval_episodes": 1000, "quiet": True}
+    run = fastrl.train("es", "examples.scheduling:Scheduling", **options)
+    assert run.summary["eval_return"] > -9  # Random play has -13.8, and a decay of 0.05 stays below -11.
+
+
 class Recall(gymnasium.Env):
     """Lights the left or the right half, goes dark for two steps, then pays for naming the side. Guessing earns 0."""
 

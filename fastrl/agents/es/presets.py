@@ -76,7 +76,8 @@ FRUGAL = FEATURES | preset(
     eval_every=20_000,
     report_every=20_000,
 )
-GRIDS = preset(EsOptions, population=512, lr_halving=0, weight_decay=0.05, eval_episodes=200)
+# For grids and tables. Noisy returns give a weak gradient, and a stronger decay would undo what it has learned.
+GRIDS = preset(EsOptions, population=512, weight_decay=0.005, eval_episodes=200)
 IMAGES = preset(
     EsOptions,
     net="conv-lstm",
