@@ -100,7 +100,8 @@ ROWS = [
     Row("es", "CartpoleBalanceSparse-v1", 900, 30),
     Row("es", "MiniGrid-Empty-Random-6x6-v0", 0.9, 30),
 ]
-# Their scores and times were written down before their first run. Only FingerTurnEasy has been tuned on since.
+# Their scores and times were written down before their first run. Only FingerTurnEasy and CheetahRun have been used
+# in tuning since.
 HELD_OUT = [
     Row("dqn", "MiniGrid-LavaGapS6-v0", 0.8, 20),
     Row("bootdqn", "FrozenLake8x8-v1", 0.7, 20),
@@ -125,6 +126,12 @@ HELD_OUT = [
     Row("dqn", "Blackjack-v1", -0.08, 10),
     Row("bootdqn", "Catch-v0", 0.9, 10),
     Row("es", "MiniGrid-DistShift2-v0", 0.9, 40),
+    Row("dqn", "MiniGrid-KeyCorridorS3R1-v0", 0.8, 60),
+    Row("bootdqn", "MiniGrid-MultiRoom-N2-S4-v0", 0.6, 60),
+    Row("trpo", "PendulumSwingup-v1", 600, 30),
+    Row("trpo", "QuadrupedWalk-v1", 300, 90),
+    Row("ppo", "CartpoleSwingupSparse-v1", 500, 60),
+    Row("es", "CartpoleTwoPoles-v1", 250, 60),
 ]
 
 
