@@ -94,6 +94,8 @@ class Keywords(TypedDict, total=False):
     epsilon_hold: Count
     overlap: bool
     activation: Literal["relu", "tanh", "selu"]
+    critic_hidden: Sequence[int] | int | None
+    critic_activation: Literal["relu", "tanh", "selu"] | None
     scale_actions: bool
     log_std: float
     min_log_std: float
@@ -130,6 +132,7 @@ class Keywords(TypedDict, total=False):
     bias: bool
     population: Count
     sigma: float
+    bias_scale: float
     adaptive_sigma: bool
     rank: Count
     shaping: Literal["log-rank", "centred"]

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from fastrl.runs.config import Settings
 
 _NETWORK = (
-    *("net", "hidden", "activation", "bias", "normalize", "scale_actions"),
+    *("net", "hidden", "activation", "bias", "normalize", "scale_actions", "critic_hidden", "critic_activation"),
     *("heads", "layer_norm", "dueling", "quantiles", "separate", "prior_scale", "scale_rewards"),
 )
 _READING = ("action_mask", "channel_axis", "dict_images")  # how the policy reads its observations

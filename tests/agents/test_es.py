@@ -160,6 +160,25 @@ def test_a_nan_return_leaves_the_parameters_alone():
     assert agent.actor.model.params.equal(before)
 
 
+@pytest.mark.parametrize("rank", [0, 1])
+def test_bias_scale_shrinks_the_gradient_of_the_biases_alone(rank):
+    def gradient(scale):
+        agent = evolve("CartPole-v1", 0, population=4, hidden=3, rank=rank, bias_scale=scale)
+        return agent.actor.model.split(agent.search.gradient(tensor([0.5, -0.5, -0.25, 0.25])))
+
+    whole = gradient(1)
+    assert all(part.all() for part in whole)
+    for part, scaled, factor in zip(whole, gradient(0.25), [1, 0.25, 1, 0.25], strict=True):
+        torch.testing.assert_close(scaled, factor * part)
+
+
+def test_bias_scale_is_for_built_in_policies():
+    own = {"env": "Swimmer-v5", "net": lambda: nn.Linear(8, 2)}
+    assert resolve("es", {"env": "Swimmer-v5"}).config.bias_scale < resolve("es", own).config.bias_scale == 1
+    with pytest.raises(UsageError, match="bias_scale apply only"):
+        resolve("es", own | {"bias_scale": 0.5})
+
+
 def test_biases_stay_zero_on_request():
     model = evolve("CartPole-v1", population=8, bias=False).actor.model
     assert not any(layer.bias.any() for layer in model.module.layers)
@@ -197,7 +216,7 @@ _CLASSIC = {
     "population": 40, "sigma": 0.05, "rank": 0, "shaping": "log-rank", "step_cost": 0, "chunk": 0, "optimizer": "sgd",
     "lr": 0.1, "lr_decay": 1, "weight_decay": 0, "episode_cap": 100_000, "adaptive_cap": False, "steps": 2_000_000,
     "eval_every": 100_000, "eval_episodes": 20, "report_every": 50_000, "first_gain": 1, "last_gain": 0.1,
-    "adaptive_sigma": False, "lr_halving": 0, "same_episode": False, "adaptive_horizon": False,
+    "adaptive_sigma": False, "lr_halving": 0, "same_episode": False, "adaptive_horizon": False, "bias_scale": 1,
 }  # fmt: skip
 _CONV_LSTM = {"net": "conv-lstm", "hidden": (256,), "normalize": True}
 

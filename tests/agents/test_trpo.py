@@ -115,6 +115,35 @@ def test_delta_holds_and_then_falls():
             assert limit / 3 < agent.metrics()["kl"] <= limit
 
 
+def layers_of(model):
+    return [len(layer.bias) for layer in model.module.layers[:-1]], model.module.activation
+
+
+@pytest.mark.parametrize(
+    ("options", "policy", "critic"),
+    [
+        ({}, ([64, 64], "tanh"), ([128, 128], "relu")),
+        ({"hidden": 8}, ([8], "tanh"), ([8], "tanh")),
+        ({"activation": "selu"}, ([64, 64], "selu"), ([64, 64], "selu")),
+        ({"hidden": 8, "critic_hidden": (4, 4), "critic_activation": "selu"}, ([8], "tanh"), ([4, 4], "selu")),
+        ({"preset": "classic", "critic": True}, ([64, 64], "tanh"), ([64, 64], "tanh")),
+    ],
+)
+def test_the_critic_has_its_own_layers_unless_the_user_describes_both_networks(options, policy, critic):
+    with agent_of("trpo", "Pendulum-v1", backend="envpool", **options) as agent:
+        assert layers_of(agent.actor.model) == policy and layers_of(agent.actor.critic.model) == critic
+
+
+@pytest.mark.parametrize(("before", "after"), [("native", "envpool"), ("envpool", "native")])
+@pytest.mark.parametrize("agent", ["trpo", "ppo"])
+def test_a_warm_start_keeps_the_layers_of_the_saved_critic(before, after, agent):
+    common = {"env": "Pendulum-v1", "steps": 64, "batch_steps": 64, "eval_episodes": 1, "quiet": True}
+    first = fastrl.train("trpo", backend=before, **common)
+    second = fastrl.train(agent, backend=after, init=first.path, critic_lr=0, **common)
+    saved, started = (fastrl.load(run.path).actor.critic for run in (first, second))
+    assert layers_of(started.model) == layers_of(saved.model) and started.hidden_params.equal(saved.hidden_params)
+
+
 @pytest.mark.parametrize("backend", ["native", "envpool"])
 def test_learns_pendulum_and_scores_alike_in_gymnasium(backend):
     run = fastrl.train("trpo", "Pendulum-v1", backend=backend, target_return=-200, steps=300_000, quiet=True)

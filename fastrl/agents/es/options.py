@@ -24,6 +24,7 @@ class EsOptions:
 
     population: int = option(64, "Perturbed policies in a generation; an even number.", low=2, high=2**24 - 2)
     sigma: float = option(0.1, "Standard deviation of the perturbations.", above=0, resumable=True)
+    bias_scale: float = option(1.0, "Factor on the biases' perturbations, and so on their gradient.", low=0)
     adaptive_sigma: bool = option(False, "Scale sigma and lr together, by how well successive gradients agree.")
     rank: int = option(0, "Rank of each layer's perturbation; 0 is full rank.", low=0, high=4096)
     shaping: Literal["log-rank", "centred"] = option("centred", "How the members' order becomes their utilities.")
@@ -45,8 +46,8 @@ class EsOptions:
         for name in ("population", "chunk"):
             if (count := getattr(self, name)) % 2:
                 raise UsageError(f"{name} must be even, as members come in mirrored pairs, but it is {count}.")
-        if (self.rank or not self.bias) and not self.perturbs_layers:
-            raise UsageError("rank and bias apply only to the built-in policies linear, mlp and conv-lstm.")
+        if (self.rank or not self.bias or self.bias_scale != 1) and not self.perturbs_layers:
+            raise UsageError("rank, bias and bias_scale apply only to the built-in policies linear, mlp and conv-lstm.")
         if self.adaptive_cap and self.adaptive_horizon:
             raise UsageError("adaptive_cap and adaptive_horizon both set the episodes' length. Choose one of them.")
         if self.net == "conv-lstm" and len(self.hidden) != 1:

@@ -23,6 +23,7 @@ CLASSIC = preset(
     scale_actions=False,
     population=40,
     sigma=0.05,
+    bias_scale=1.0,
     adaptive_sigma=False,
     rank=0,
     shaping="log-rank",
@@ -63,13 +64,14 @@ FEATURES = preset(
     eval_every=50_000,
     report_every=50_000,
 )
-# A small network that starts out nearly linear, and one episode for all, make the most of a simulator's few steps.
+# A small network, and one episode for all, make the most of a simulator's few steps.
 FRUGAL = FEATURES | preset(
     EsOptions,
     activation="tanh",
-    first_gain=0.3,
+    first_gain=1.0,
     last_gain=1.0,
     population=16,
+    bias_scale=0.25,  # a constant action is the easiest thing to find, and often a local optimum
     shaping="log-rank",
     same_episode=True,
     lr_halving=150,
@@ -143,6 +145,8 @@ def _tuned(spec: "Spec", given: dict[str, Any]) -> dict[str, Any]:
         settings["adaptive_sigma"] = False
     if not wide and given.get("backend") != "native" and not given.keys() & {"episode_cap", "adaptive_cap"}:
         settings["adaptive_horizon"] = True  # it saves steps, which are cheap in a compiled env
+    if given.get("net", "mlp") not in ("linear", "mlp"):  # the biases of a user's network are not told apart
+        settings.pop("bias_scale", None)
     if "lr_decay" in given:
         settings["lr_halving"] = 0
     return settings

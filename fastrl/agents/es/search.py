@@ -67,8 +67,8 @@ class Search:
         if self._noise_is_for != (self.generation, first_pair):
             self._phases.enter("noise")
             fill_normal(rows, self._key + self.generation, first_pair * self.perturbation.size, threads=self._threads)
-            if not self.options.bias:
-                self.perturbation.zero_biases(rows)
+            if (factor := self.options.bias * self.options.bias_scale) != 1:
+                self.perturbation.scale_biases(rows, factor)
             self._noise_is_for = (self.generation, first_pair)
         return rows
 

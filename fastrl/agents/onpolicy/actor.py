@@ -51,7 +51,8 @@ class ActorCritic(Actor):
         self.critic: Critic | None = None
         if options.critic:
             with seeded(derive(seed, "critic")):
-                self.critic = Critic(make_model(_network(options, spec, shape, 1, last_gain=0.0), backend))
+                module = _network(options.of_critic(), spec, shape, 1, last_gain=0.0)
+            self.critic = Critic(make_model(module, backend))
 
     def distribution(self, outputs: Tensor, action_mask: Tensor | None, log_std: Tensor | None = None) -> Any:
         """Returns the distribution of actions for the network's outputs, by default with the policy's `log_std`."""

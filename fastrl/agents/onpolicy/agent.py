@@ -46,7 +46,8 @@ class OnPolicyAgent(Agent):
         num_envs = fixed_size or len(self.ranks.share(context.num_envs, "envs"))
         self._all_envs = context.num_envs * (self.ranks.size if fixed_size else 1)
         length = -(-options.batch_steps // self._all_envs)
-        step_bytes = 24 * math.prod(spec.shape) + 16 * (sum(options.hidden) + 2 * spec.action_size)
+        widest = max(sum(options.hidden), sum(options.of_critic().hidden))
+        step_bytes = 24 * math.prod(spec.shape) + 16 * (widest + 2 * spec.action_size)
         size = length * (num_envs * step_bytes + 5000)
         require_memory(size, backend.device, "A batch", "Lower --batch-steps or --num-envs.")
 

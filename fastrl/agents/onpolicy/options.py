@@ -1,8 +1,8 @@
 """The options that TRPO and PPO share."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
 
 from fastrl.config.options import option
 from fastrl.errors import UsageError
@@ -13,6 +13,8 @@ class OnPolicyOptions:
     net: Literal["mlp", "fruit", "nature", "mixed"] | Callable[..., Any] = option("mlp", "The policy's network.")
     hidden: tuple[int, ...] = option((64, 64), "Widths of the policy's and the critic's dense layers.", low=1)
     activation: Literal["relu", "tanh", "selu"] = option("tanh", "Their activation.")
+    critic_hidden: tuple[int, ...] | None = option(None, "Other widths for the critic alone.", low=1)
+    critic_activation: Literal["relu", "tanh", "selu"] | None = option(None, "Another activation for it.")
     normalize: bool = option(True, "Standardise observations by their running statistics.")
     scale_actions: bool = option(True, "Let outputs of -1 to 1 span bounded continuous actions.")
 
@@ -47,6 +49,11 @@ class OnPolicyOptions:
         low, high = self.min_log_std, self.max_log_std
         if not low <= self.log_std <= high:
             raise UsageError(f"log_std is {self.log_std}, but min_log_std and max_log_std allow only {low} to {high}.")
+
+    def of_critic(self) -> Self:
+        """Returns these options with the critic's layers in place of the policy's."""
+        hidden = self.hidden if self.critic_hidden is None else self.critic_hidden
+        return replace(self, hidden=hidden, activation=self.critic_activation or self.activation)
 
 
 def decay(steps: int, hold: int) -> float:

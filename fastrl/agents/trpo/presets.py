@@ -15,6 +15,10 @@ _preset = functools.partial(preset, TrpoOptions, report_every=1)
 
 TUNED = _preset(delta_hold=200_000)
 COSTLY = _preset(cg_iterations=15, cg_damping=0.05)
+# With a shorter horizon, a body learns to run where it would settle for a safe shuffle.
+COSTLY_CONTROL = COSTLY | _preset(gamma=0.99, delta_hold=300_000)
+# The critic gains from width, and the natural gradient of a wide policy does not.
+LARGE_CRITIC = _preset(critic_hidden=(128, 128), critic_activation="relu")
 # A policy over a few actions hardens in a few long steps, and then never finds the better habit.
 CHOICES = _preset(activation="relu", entropy_bonus=0.05, delta=0.015)
 PIXELS = _preset(fisher_fraction=0.1)
@@ -68,7 +72,9 @@ def defaults(spec: "Spec", given: dict[str, Any]) -> dict[str, Any]:
     if kind == "pixels":
         settings |= PIXELS
     elif shared.has_costly_steps(given):
-        settings |= COSTLY
+        settings |= COSTLY if spec.action_groups else COSTLY_CONTROL
+        if not spec.action_groups and not given.keys() & {"hidden", "activation"}:  # those also describe the critic
+            settings |= LARGE_CRITIC
     if kind == "vector" and spec.action_groups:
         settings |= CHOICES
     return settings | WIDE if given.get("preset") == "wide" else settings
