@@ -30,7 +30,10 @@ _TIANSHOU = {"HalfCheetah": 4471, "Hopper": 2046, "Walker2d": 3827, "Ant": 2867}
 _FRUIT = "bootdqn --env Fruit-v0 --steps 8000"
 _ONE_HEAD = "--heads 1 --prior-scale 0 --epsilon-start 1 --epsilon-end 0.02"
 _ZOO_DQN = {"CartPole-v1": 500, "Acrobot-v1": -77, "LunarLander-v3": 154}
-_LIKE_ARS = "--population 16 --sigma 0.03 --lr 0.01 --shaping log-rank --step-cost 1 --first-gain 0.3 --bias-scale 1"
+_LIKE_ARS = (
+    "--population 16 --sigma 0.03 --lr 0.01 --shaping log-rank --step-cost 1 --first-gain 0.3 --bias-scale 1"
+    " --no-adaptive-cap"
+)
 
 STUDIES = {
     "trpo": [Row(task, f"trpo --env {task}-v5 {_MUJOCO}", published) for task, published in _TIANSHOU.items()],

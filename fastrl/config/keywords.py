@@ -134,6 +134,7 @@ class Keywords(TypedDict, total=False):
     sigma: float
     bias_scale: float
     adaptive_sigma: bool
+    success_rate: float
     rank: Count
     shaping: Literal["log-rank", "centred"]
     step_cost: float

@@ -129,6 +129,34 @@ def test_a_generation_is_cut_where_the_rewards_of_the_last_dried_up(options, ste
     assert first.last_rewarded.tolist() == agent.outcome.returns.tolist() == [100] * 3
 
 
+@pytest.mark.parametrize(("lengths", "cap"), [([10, 10, 100], 80), ([1000, 1000, 1000], 150)])
+def test_the_shorter_of_the_adaptive_cap_and_the_horizon_holds(lengths, cap):
+    outcome = outcome_of([0, 1, 2], lengths)._replace(last_rewarded=tensor(lengths).clamp(max=100))
+    with agent_of(
+        "es", "CartPole-v1", population=2, normalize=False, adaptive_cap=True, adaptive_horizon=True
+    ) as agent:
+        agent.learn(outcome)
+    assert agent.cap == cap
+
+
+@pytest.mark.parametrize("given", [{"episode_cap": 500}, {"adaptive_horizon": False}, {"adaptive_cap": False}])
+def test_a_choice_about_the_length_of_episodes_turns_the_default_cuts_off(given):
+    default, chosen = (resolve("es", {"env": "Hopper-v5"} | options).config for options in ({}, given))
+    assert default.adaptive_cap and default.adaptive_horizon
+    assert not chosen.adaptive_cap and not chosen.adaptive_horizon
+
+
+@pytest.mark.parametrize(("unperturbed", "shortfall"), [(9, 0.25), (4, 0.125), (3.5, 0), (0, 0)])
+def test_sigma_shrinks_while_too_few_members_beat_the_policy(unperturbed, shortfall):
+    """A step is nearly as long as a perturbation, so it wrecks a policy that nearly every perturbation wrecks."""
+    sigmas = []
+    for rate in (0, 0.25):
+        with agent_of("es", "CartPole-v1", population=4, normalize=False, success_rate=rate) as agent:
+            agent.learn(outcome_of([1, 2, 3, 4, unperturbed], [1] * 5))
+            sigmas.append(agent.metrics()["sigma"])
+    assert sigmas[1] / sigmas[0] == pytest.approx(math.exp(-0.1 * shortfall))
+
+
 def test_a_step_cost_changes_the_ranking_and_not_the_report():
     outcome, moves = outcome_of([10, 4, 0], [9, 2, 1]), []
     for cost in (0, 1):
@@ -217,6 +245,7 @@ _CLASSIC = {
     "lr": 0.1, "lr_decay": 1, "weight_decay": 0, "episode_cap": 100_000, "adaptive_cap": False, "steps": 2_000_000,
     "eval_every": 100_000, "eval_episodes": 20, "report_every": 50_000, "first_gain": 1, "last_gain": 0.1,
     "adaptive_sigma": False, "lr_halving": 0, "same_episode": False, "adaptive_horizon": False, "bias_scale": 1,
+    "success_rate": 0,
 }  # fmt: skip
 _CONV_LSTM = {"net": "conv-lstm", "hidden": (256,), "normalize": True}
 

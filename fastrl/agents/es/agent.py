@@ -146,15 +146,15 @@ class EsAgent(Agent):
             member = int((~outcome.returns.isfinite()).byte().argmax())
             raise RunError(f"Member {member} of generation {self.updates + 1} had a NaN or infinite return.")
         fitness = outcome.returns.sub(outcome.lengths, alpha=options.step_cost)
-        self.search.update(fitness[:-1])
+        self.search.update(fitness[:-1], fitness[-1])
         self.updates, self.outcome = self.search.generation, outcome
         self._check_weights()
         if self.actor.normalizes:
             self.actor.normalizer.merge(outcome.lengths.sum(), outcome.sums)
-        if options.adaptive_cap:
-            self.cap = min(options.episode_cap, math.ceil(2 * outcome.lengths.double().mean()))
-        elif options.adaptive_horizon:
-            self.cap = maths.horizon(outcome.lengths, outcome.last_rewarded, self.cap, options.episode_cap)
+        cap = options.episode_cap
+        if options.adaptive_horizon:
+            cap = maths.horizon(outcome.lengths, outcome.last_rewarded, self.cap, cap)
+        self.cap = min(cap, math.ceil(2 * outcome.lengths.double().mean())) if options.adaptive_cap else cap
 
     def update_again(self) -> None:
         assert self.outcome
@@ -214,8 +214,9 @@ class EsAgent(Agent):
         if float(self.search.sigma_scale) < 3 * SIGMA_RANGE[0]:
             signs.append("Sigma has shrunk around a local optimum. Try another --seed, or a larger --population.")
         if (lengths >= self.cap).mean() > 0.5 and self.cap < (self.env.time_limit or math.inf):
-            flag = "--adaptive-cap" if options.adaptive_cap else "--adaptive-horizon"
-            remedy = f"Turn off {flag}" if self.cap < options.episode_cap else "Raise --episode-cap"
+            flags = {"--adaptive-cap": options.adaptive_cap, "--adaptive-horizon": options.adaptive_horizon}
+            cutting = " and ".join(flag for flag, is_on in flags.items() if is_on)
+            remedy = f"Turn off {cutting}" if self.cap < options.episode_cap else "Raise --episode-cap"
             signs.append(f"Most episodes are cut at {self.cap:,} steps, so later rewards are never seen. {remedy}.")
         return signs
 

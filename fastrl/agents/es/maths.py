@@ -35,6 +35,11 @@ def pair_weights(utility: Tensor, sigma: float) -> Tensor:
     return ((utility[0::2] - utility[1::2]) / (len(utility) * sigma)).float()
 
 
+def success_rate(fitness: Tensor, unperturbed: Tensor) -> Tensor:
+    """Returns the share of the members that beat the unperturbed one. A tie counts as half."""
+    return ((fitness - unperturbed).sign().mean() + 1) / 2
+
+
 def horizon(lengths: Tensor, last_rewarded: Tensor, cap: int, longest: int) -> int:
     """Returns the next cap: 1.5 times the median time of the last reward, or else `longest`.
 

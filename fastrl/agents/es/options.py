@@ -26,6 +26,9 @@ class EsOptions:
     sigma: float = option(0.1, "Standard deviation of the perturbations.", above=0, resumable=True)
     bias_scale: float = option(1.0, "Factor on the biases' perturbations, and so on their gradient.", low=0)
     adaptive_sigma: bool = option(False, "Scale sigma and lr together, by how well successive gradients agree.")
+    success_rate: float = option(
+        0.0, "With adaptive_sigma, also shrink it while a smaller share of members beats the policy.", low=0, high=0.5
+    )
     rank: int = option(0, "Rank of each layer's perturbation; 0 is full rank.", low=0, high=4096)
     shaping: Literal["log-rank", "centred"] = option("centred", "How the members' order becomes their utilities.")
     step_cost: float = option(0.0, "Taken off each step's reward for ranking only; cancels a bonus for staying alive.")
@@ -48,8 +51,6 @@ class EsOptions:
                 raise UsageError(f"{name} must be even, as members come in mirrored pairs, but it is {count}.")
         if (self.rank or not self.bias or self.bias_scale != 1) and not self.perturbs_layers:
             raise UsageError("rank, bias and bias_scale apply only to the built-in policies linear, mlp and conv-lstm.")
-        if self.adaptive_cap and self.adaptive_horizon:
-            raise UsageError("adaptive_cap and adaptive_horizon both set the episodes' length. Choose one of them.")
         if self.net == "conv-lstm" and len(self.hidden) != 1:
             raise UsageError(f"For conv-lstm, hidden is the one size of the LSTM, not {self.hidden}.")
 

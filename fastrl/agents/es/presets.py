@@ -25,6 +25,7 @@ CLASSIC = preset(
     sigma=0.05,
     bias_scale=1.0,
     adaptive_sigma=False,
+    success_rate=0.0,
     rank=0,
     shaping="log-rank",
     step_cost=0.0,
@@ -72,8 +73,10 @@ FRUGAL = FEATURES | preset(
     last_gain=1.0,
     population=16,
     bias_scale=0.25,  # a constant action is the easiest thing to find, and often a local optimum
+    success_rate=0.2,  # its steps are nearly as long as its perturbations, and do as much harm where those do
     shaping="log-rank",
     same_episode=True,
+    adaptive_cap=True,
     lr_halving=150,
     eval_every=20_000,
     report_every=20_000,
@@ -145,6 +148,8 @@ def _tuned(spec: "Spec", given: dict[str, Any]) -> dict[str, Any]:
         settings["adaptive_sigma"] = False
     if not wide and given.get("backend") != "native" and not given.keys() & {"episode_cap", "adaptive_cap"}:
         settings["adaptive_horizon"] = True  # it saves steps, which are cheap in a compiled env
+    if given.keys() & {"episode_cap", "adaptive_horizon"}:
+        settings.pop("adaptive_cap", None)
     if given.get("net", "mlp") not in ("linear", "mlp"):  # the biases of a user's network are not told apart
         settings.pop("bias_scale", None)
     if "lr_decay" in given:

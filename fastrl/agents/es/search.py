@@ -17,6 +17,7 @@ from fastrl.seeding import derive
 
 SIGMA_RANGE = (0.01, 4.0)  # of the factor by which `adaptive_sigma` multiplies sigma
 _GROWTH_ON_TIES = 1.2
+_SHRINKING = 0.1  # of log sigma in a generation, for each unit by which the share of successes falls short
 
 
 class Search:
@@ -83,8 +84,11 @@ class Search:
             self.perturbation.accumulate(total, chunk, noise[: len(chunk)])
         return total
 
-    def update(self, fitness: Tensor) -> None:
-        """Takes one step toward the members of higher `fitness` [population], and begins the next generation."""
+    def update(self, fitness: Tensor, unperturbed: Tensor | None = None) -> None:
+        """Takes one step toward the members of higher `fitness` [population], and begins the next generation.
+
+        `success_rate` needs the fitness of the `unperturbed` member too.
+        """
         options = self.options
         cost_gradient = self.gradient(maths.utilities(fitness, options.shaping)).neg_()
         growth = self._growth(cost_gradient, fitness) if options.adaptive_sigma else None
@@ -92,6 +96,9 @@ class Search:
             cost_gradient.add_(self.params, alpha=options.weight_decay)
         self._descend(cost_gradient)
         if growth is not None:
+            if options.success_rate and unperturbed is not None:
+                shortfall = (options.success_rate - maths.success_rate(fitness, unperturbed)).clamp(min=0)
+                growth *= (-_SHRINKING * shortfall).exp()
             self.sigma_scale.mul_(growth).clamp_(*SIGMA_RANGE)
         self.generation += 1
 
