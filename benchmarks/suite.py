@@ -132,6 +132,12 @@ HELD_OUT = [
     Row("trpo", "QuadrupedWalk-v1", 300, 90),
     Row("ppo", "CartpoleSwingupSparse-v1", 500, 60),
     Row("es", "CartpoleTwoPoles-v1", 250, 60),
+    Row("dqn", "MiniGrid-DoorKey-6x6-v0", 0.9, 60),
+    Row("bootdqn", "MiniGrid-LavaGapS7-v0", 0.8, 60),
+    Row("ppo", "AcrobotSwingup-v1", 50, 60),
+    Row("ppo", "MiniGrid-Empty-16x16-v0", 0.9, 60),
+    Row("trpo", "SwimmerSwimmer6-v1", 250, 60),
+    Row("es", "HopperStand-v1", 100, 60),
 ]
 
 
