@@ -19,6 +19,7 @@ _CLOSEST = 0.05  # of the steps so far; evaluations that lie closer together add
 _LONGEST_CONFIRMATION = 2e6  # microseconds, beyond which no further round is begun
 _LEAST_PATIENCE = 1000  # steps of an episode
 _MOST_EPISODES = 100  # of a confirmation, unless eval_episodes is more
+_LARGE_ERROR = 0.1  # of the target; a mean with such a standard error says little about the policy
 
 
 class Costs(NamedTuple):
@@ -115,7 +116,8 @@ class Schedule:
         """Takes the fresh episodes played so far to confirm the target. Returns how many more to play, if any.
 
         A target needs at least `eval_episodes` of them. While their mean is within a standard error of it, and rounds
-        are cheap, more are played. A policy that is clearly short of it is given up early.
+        are cheap, more are played. A very noisy mean that would end the run gets more at any cost, until it is two
+        standard errors clear. A policy that is clearly short of the target is given up early.
         """
         episodes, target = self.run.eval_episodes, self.run.target_return
         if played is None:
@@ -125,8 +127,9 @@ class Schedule:
         if count < episodes:
             return 0 if margin < -error - 1e-6 * abs(target or 0) else episodes - count
         cost = played.calls * self.costs.call + self._stepped(played.calls, played.steps) * self.costs.dearest_step
-        undecided = abs(margin) < error and count < _MOST_EPISODES and cost < _LONGEST_CONFIRMATION
-        return episodes if undecided else 0
+        undecided = abs(margin) < error and cost < _LONGEST_CONFIRMATION
+        may_be_luck = 0 <= margin < 2 * error and error > _LARGE_ERROR * abs(target or 0)
+        return episodes if (undecided or may_be_luck) and count < _MOST_EPISODES else 0
 
     def _allowance(self, training: float) -> float:
         """Returns the time that evaluations may have taken after this much training.

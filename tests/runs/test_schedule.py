@@ -77,6 +77,20 @@ def test_a_confirmation_plays_until_it_is_clear(returns, more):
     assert schedule_of("dqn", Counter, target_return=5).episodes_to_confirm(returns and played(returns)) == more
 
 
+@pytest.mark.parametrize(
+    ("returns", "more"),
+    [
+        ([0, 0, 1000] * 7, 20),  # 333 with a standard error of 105
+        ([0, 0, 1000] * 34, 0),  # there are a hundred
+        ([0, 1000] * 10, 0),  # two standard errors clear
+        ([0, 0, 0, 0, 1000] * 4, 0),  # short of the target, so training goes on
+        ([200, 310] * 10, 0),  # close, but no large error is possible
+    ],
+)
+def test_a_costly_confirmation_goes_on_only_if_a_few_lucky_episodes_would_end_the_run(returns, more):
+    assert schedule_of("dqn", Counter, target_return=250).episodes_to_confirm(played(returns, length=1000)) == more
+
+
 def test_a_lucky_evaluation_does_not_end_the_run_and_confirmations_are_timed_apart(monkeypatch):
     scores, now = iter([1, 9, 2, 9, 7, 7]), [0.0]
 
