@@ -29,6 +29,7 @@ import gymnasium
 import numpy as np
 
 import fastrl
+from benchmarks.common import cpu_name
 from fastrl.backend import CPU, machine
 from fastrl.envs.source import EnvSource, find
 from fastrl.perf.cases import random_actions
@@ -252,7 +253,7 @@ def main(argv: list[str] | None = None) -> None:
     if not rows:
         parser.error("no row has such an agent and task")
     results = Results(args.out)
-    setup = {"code": code_version(), "cpu": machine.hardware(CPU.device)["cpu"]}
+    setup = {"code": code_version(), "cpu": cpu_name()}
     setup["threads"] = args.threads or machine.usable_cpus()
     try:
         for row in () if args.report else rows:
