@@ -18,6 +18,7 @@ _FEWEST_STEPS, _FEWEST_UPDATES = 10_000, 20  # before which a run has had no fai
 _FEWEST_STEPS_FOR_NO_REWARD = 1000
 _FEWEST_STEPS_ON_IMAGES = 200_000  # a run that goes on to learn a game can stay level for half of these
 _SIGNIFICANT = 3  # standard errors
+_HEADWAY = 0.05  # of the way that is left to the target; a return that gains less is only creeping
 _MANUAL = "The manual's page docs/troubleshooting.md says more."
 
 
@@ -30,14 +31,18 @@ class Trend:
     lowest: float = math.inf
     peak: float = -math.inf
     peak_steps: int = 0
+    milestone: float = -math.inf  # the latest return that made headway towards the target
+    milestone_steps: int = 0
 
-    def add(self, value: float, steps: int) -> None:
+    def add(self, value: float, steps: int, target: float | None) -> None:
         if math.isnan(value):
             return
         self.first = value if math.isnan(self.first) else self.first
         self.last, self.lowest = value, min(self.lowest, value)
         if value > self.peak:
             self.peak, self.peak_steps = value, steps
+        if target is not None and value > max(self.milestone, (1 - _HEADWAY) * self.milestone + _HEADWAY * target):
+            self.milestone, self.milestone_steps = value, steps
 
 
 class Watch:
@@ -56,9 +61,10 @@ class Watch:
 
     def observe(self, metrics: dict[str, float]) -> None:
         """Takes the agent's latest figures."""
+        target, latest = self.evaluator.settings.run.target_return, self.evaluator.latest
         if not self.needs_first_return or metrics.get("episodes", math.inf) >= 8:
-            self.training.add(metrics["return_mean"], self.agent.env.steps)
-        self.evaluation.add(self.evaluator.latest.mean_return, self.evaluator.latest.steps)
+            self.training.add(metrics["return_mean"], self.agent.env.steps, target)
+        self.evaluation.add(latest.mean_return, latest.steps, target)
         self._length = metrics.get("length_mean", math.nan)
 
     def finding(self, ended: bool) -> tuple[str, str] | None:
@@ -102,13 +108,13 @@ class Watch:
         if not ended and agent.env.spec.kind in ("image", "atari") and agent.env.steps < _FEWEST_STEPS_ON_IMAGES:
             return None
         latest = max(training.last, self.evaluation.last)  # max keeps its first argument beside a NaN
-        peak_steps = max(training.peak_steps, self.evaluation.peak_steps)
+        headway_steps = max(training.milestone_steps, self.evaluation.milestone_steps)
         # A few evaluation episodes that differ widely must not hide a clear rise in training.
         rises = (training.last, self._training_error()), (latest, self._error())
         if self.from_scratch and all(now - training.first <= _SIGNIFICANT * error for now, error in rises):
             seen = f"the return was {training.first:,.4g} at first, and is {latest:,.4g} at step {agent.env.steps:,}"
-        elif ended and target is not None and peak_steps < agent.env.steps / 2:
-            seen = f"the return is short of the target, and has not risen since step {peak_steps:,}"
+        elif ended and target is not None and headway_steps < agent.env.steps / 2:
+            seen = f"the return is short of the target, and has hardly risen since step {headway_steps:,}"
         else:
             return None
         other = self._advice("Try another", "lr", "delta", "gamma")

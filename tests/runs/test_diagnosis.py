@@ -52,6 +52,10 @@ def test_a_run_that_improves_or_reaches_its_target_says_nothing():
     assert not story(lambda steps: min(steps, 200) / 100) and not story(lambda _: 1, noise=0, target_return=1)
 
 
+def test_a_steady_climb_that_ends_short_of_its_target_is_no_stall():
+    assert not story(lambda steps: steps / 1000, noise=0, target_return=2, steps=1200)
+
+
 def test_a_noisy_evaluation_does_not_hide_a_rise_in_training():
     class Wild(Counter):
         def step(self, action):
@@ -66,7 +70,8 @@ def test_a_noisy_evaluation_does_not_hide_a_rise_in_training():
         (lambda _: -1, {"noise": 0}, "No reward yet: in 600 steps, every episode has returned -1."),
         (lambda _: 3, {}, "Learning has stalled: the return was"),
         (lambda steps: 9 * (150 < steps < 350), {"noise": 0}, "collapsed, from 9 at step 200 to 0."),
-        (lambda steps: steps > 50, {"noise": 0, "target_return": 2, "steps": 1200}, "has not risen since step"),
+        (lambda steps: steps > 50, {"noise": 0, "target_return": 2, "steps": 1200}, "hardly risen since step"),
+        (lambda steps: (steps > 50) + steps / 1e5, {"noise": 0, "target_return": 2, "steps": 1200}, "hardly risen"),
     ],
 )
 def test_trouble_is_named_with_what_the_agent_adds(reward, options, words):
