@@ -138,6 +138,7 @@ class Keywords(TypedDict, total=False):
     rank: Count
     shaping: Literal["log-rank", "centred"]
     step_cost: float
+    seek_variety: bool
     chunk: Count
     lr_decay: float
     weight_decay: float

@@ -43,9 +43,13 @@ class MixedEncoder(Encoder):
     def update(self, obs: Tensor) -> None:
         self.vector.update(self._parts(obs).vector)
 
-    def sums(self, obs: Tensor, counted: Tensor | None = None) -> Tensor:
+    def sums(self, obs: Tensor) -> Tensor:
         assert isinstance(self.vector, Normalizer)
-        return self.vector.sums(self._parts(obs).vector, counted)
+        return self.vector.sums(self._parts(obs).vector)
+
+    def sums_by_env(self, obs: Tensor, counted: Tensor) -> Tensor:
+        assert isinstance(self.vector, Normalizer)
+        return self.vector.sums_by_env(self._parts(obs).vector, counted)
 
     def merge(self, count: int | Tensor, sums: Tensor) -> None:
         assert isinstance(self.vector, Normalizer)

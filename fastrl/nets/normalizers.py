@@ -64,20 +64,25 @@ class Normalizer(Encoder):
     def update(self, obs: Tensor) -> None:
         self.merge(len(obs), self.sums(obs))
 
-    def sums(self, obs: Tensor, counted: Tensor | None = None) -> Tensor:
+    def sums(self, obs: Tensor) -> Tensor:
         """Returns [2, ...], the sums of the observations' distances from the present mean, and of their squares.
 
         Where the statistics have size 1 and the observations more, each observation gives its average.
         """
-        if self._kernels and counted is None and obs.shape[1:] == self.mean.shape:
+        if self._kernels and obs.shape[1:] == self.mean.shape:
             sums = np.zeros((2, self.mean.numel()))
             _add_sums(obs.contiguous().numpy().reshape(len(obs), sums.shape[1]), self.mean.numpy().ravel(), sums)
             return torch.from_numpy(sums).view(2, *self.mean.shape)
-        centred = obs.double() - self.mean
-        if counted is not None:
-            centred = torch.where(counted.view(-1, *[1] * self.mean.ndim), centred, 0)
-        share = self.mean.numel() / centred[0].numel()
-        return torch.stack([x.sum(0).sum_to_size(self.mean.shape) for x in (centred, centred.square())]) * share
+        return self._power_sums((obs.double() - self.mean)[:, None])[0]
+
+    def sums_by_env(self, obs: Tensor, counted: Tensor) -> Tensor:
+        """Returns each env's `sums` [N, 2, ...], of the observations [T * N, ...] that are `counted` [T, N]."""
+        centred = (obs.double() - self.mean).unflatten(0, counted.shape)
+        return self._power_sums(torch.where(counted.view(*counted.shape, *[1] * self.mean.ndim), centred, 0))
+
+    def _power_sums(self, centred: Tensor) -> Tensor:
+        shape, share = (centred.shape[1], *self.mean.shape), self.mean.numel() / centred[0, 0].numel()
+        return torch.stack([x.sum(0).sum_to_size(shape) for x in (centred, centred.square())], 1) * share
 
     def merge(self, count: int | Tensor, sums: Tensor) -> None:
         """Takes in `count` observations, given by what `sums` returned for them."""

@@ -11,7 +11,7 @@ from torch import nn, tensor
 import fastrl
 from fastrl import RunError, UsageError
 from fastrl.agents.es import maths, presets
-from fastrl.agents.es.episodes import Outcome
+from fastrl.agents.es.outcome import Outcome
 from fastrl.errors import Diverged
 from fastrl.nets.population import Population
 from fastrl.runs.config import resolve
@@ -27,7 +27,8 @@ def evolve(env, generations=3, **options):
 
 def outcome_of(returns, lengths):
     lengths = tensor(lengths)
-    return Outcome(tensor(returns).double(), lengths, lengths, torch.zeros(len(returns), 0), torch.zeros(0))
+    returns = tensor(returns).double()
+    return Outcome(returns, lengths, lengths, torch.zeros(len(returns), 0), 0 * returns, torch.zeros(0))
 
 
 def test_centred_ranks_share_ties():
@@ -101,12 +102,17 @@ def test_the_report_uses_raw_returns_and_the_cap_adapts():
         ([150, 150, 150], [20, 150, 150], 150, 225),  # rewards last until the cut, so it moves out
         ([4000, 4000, 4000], [4000, 4000, 4000], 4000, 5000),
         ([1000, 1000, 1000], [80, 1000, 1000], 1500, 5000),  # they last until the env's own limit
-        ([150, 150, 150], [0, 0, 20], 150, 5000),  # most have seen none, and one may come late
+        ([150, 150, 150], [0, 0, 90], 150, 180),  # most have seen none, and theirs may come later
         ([20, 30, 900], [20, 30, 900], 5000, 5000),  # the episodes end by themselves
     ],
 )
 def test_the_horizon_follows_the_last_rewards(lengths, last_rewarded, cap, expected):
-    assert maths.horizon(tensor(lengths), tensor(last_rewarded), cap, 5000) == expected
+    assert maths.horizon(tensor(lengths), tensor(last_rewarded), cap, 5000, 1) == expected
+
+
+def test_without_any_reward_most_generations_are_short_and_a_few_are_long():
+    caps = [maths.horizon(tensor([64] * 3), tensor([0] * 3), 64, 400, generation) for generation in range(1, 9)]
+    assert caps == [64, 128, 64, 256, 64, 128, 64, 400]
 
 
 class Fading(Counter):
@@ -245,7 +251,7 @@ _CLASSIC = {
     "lr": 0.1, "lr_decay": 1, "weight_decay": 0, "episode_cap": 100_000, "adaptive_cap": False, "steps": 2_000_000,
     "eval_every": 100_000, "eval_episodes": 20, "report_every": 50_000, "first_gain": 1, "last_gain": 0.1,
     "adaptive_sigma": False, "lr_halving": 0, "same_episode": False, "adaptive_horizon": False, "bias_scale": 1,
-    "success_rate": 0,
+    "success_rate": 0, "seek_variety": False,
 }  # fmt: skip
 _CONV_LSTM = {"net": "conv-lstm", "hidden": (256,), "normalize": True}
 

@@ -72,7 +72,7 @@ def first_outcome(path, env, **options):
         return agent.outcome
 
 
-@pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1", "Fruit-v0", Doors])
+@pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1", "MountainCar-v0", "Fruit-v0", Doors])
 @pytest.mark.parametrize("options", [{"net": "linear"}, {"hidden": (70, 9), "activation": "selu"}, {"rank": 2}])
 def test_the_kernels_agree_with_torch(env, options):
     options = options | {"population": 10, "normalize": True, "episode_cap": 6 if env is Doors else 30, "chunk": 8}

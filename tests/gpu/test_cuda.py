@@ -33,7 +33,7 @@ KNOWN_READ_BACKS = {
     *("envs_to_restart", "envs_to_cut_short", "EpisodeLog.recent", "moments", "line_search", "Novelty.idle"),
     # ES: whether anyone still plays, and once a generation.
     *("DeviceRollout.play", "Episodes.drop_finished", "Rollout._reset", "EsAgent.learn", "EsAgent._check_weights"),
-    "horizon",
+    *("horizon", "nothing_earned"),
 }
 
 

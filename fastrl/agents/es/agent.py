@@ -11,8 +11,8 @@ from fastrl.agents.api import Agent, Context
 from fastrl.agents.es import maths
 from fastrl.agents.es.actor import EsActor
 from fastrl.agents.es.allowance import Allowance, OutOfBudget
-from fastrl.agents.es.episodes import Outcome
 from fastrl.agents.es.options import EsOptions
+from fastrl.agents.es.outcome import Outcome
 from fastrl.agents.es.rollout import make_rollout
 from fastrl.agents.es.search import SIGMA_RANGE, Search
 from fastrl.backend.machine import free_memory, require_memory
@@ -131,13 +131,13 @@ class EsAgent(Agent):
         """Gathers all processes' outcomes in one exchange. No weights or noise cross: each process makes its own."""
         if self.context.ranks.size == 1:
             return own
-        table = own.returns.new_zeros(self.options.population + 1, 3 + own.info.shape[1])
+        table = own.returns.new_zeros(self.options.population + 1, 4 + own.info.shape[1])
         table[self._own.start : self._own.stop] = torch.column_stack(own[:-1])
         message = self.context.ranks.sum(torch.cat([table.flatten(), own.sums.flatten()]))
         episodes, sums = message.split([table.numel(), own.sums.numel()])
-        returns, counts, info = episodes.view_as(table).split([1, 2, own.info.shape[1]], 1)
+        returns, counts, info, variety = episodes.view_as(table).split([1, 2, own.info.shape[1], 1], 1)
         lengths, last_rewarded = counts.long().unbind(1)
-        return Outcome(returns[:, 0].contiguous(), lengths, last_rewarded, info, sums.view_as(own.sums))
+        return Outcome(returns[:, 0].contiguous(), lengths, last_rewarded, info, variety[:, 0], sums.view_as(own.sums))
 
     def learn(self, outcome: Outcome) -> None:
         """Updates the weights, the normalizer and the episode cap from a generation's outcome."""
@@ -145,15 +145,18 @@ class EsAgent(Agent):
         if not math.isfinite(outcome.returns.sum()):
             member = int((~outcome.returns.isfinite()).byte().argmax())
             raise RunError(f"Member {member} of generation {self.updates + 1} had a NaN or infinite return.")
-        fitness = outcome.returns.sub(outcome.lengths, alpha=options.step_cost)
-        self.search.update(fitness[:-1], fitness[-1])
+        if options.seek_variety and maths.nothing_earned(outcome.returns):
+            self.search.update(outcome.variety[:-1], shaping="log-rank")  # the few that went farthest matter most
+        else:
+            fitness = outcome.returns.sub(outcome.lengths, alpha=options.step_cost)
+            self.search.update(fitness[:-1], fitness[-1])
         self.updates, self.outcome = self.search.generation, outcome
         self._check_weights()
         if self.actor.normalizes:
             self.actor.normalizer.merge(outcome.lengths.sum(), outcome.sums)
         cap = options.episode_cap
         if options.adaptive_horizon:
-            cap = maths.horizon(outcome.lengths, outcome.last_rewarded, self.cap, cap)
+            cap = maths.horizon(outcome.lengths, outcome.last_rewarded, self.cap, cap, self.updates)
         self.cap = min(cap, math.ceil(2 * outcome.lengths.double().mean())) if options.adaptive_cap else cap
 
     def update_again(self) -> None:

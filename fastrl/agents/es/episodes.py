@@ -1,7 +1,6 @@
 """One episode for each member of a chunk, in torch. The episode kernel is tested against this definition."""
 
-import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,43 +8,11 @@ from torch import Tensor
 
 from fastrl.agents.es import members
 from fastrl.agents.es.actor import EsActor
+from fastrl.agents.es.outcome import Outcome, Tally, blank_sums
 from fastrl.envs.base import BatchedEnv
 from fastrl.envs.device import DeviceEnv
 from fastrl.nets.population import Population
 from fastrl.phases import Phases
-
-
-class Outcome(NamedTuple):
-    """What the members' episodes came to."""
-
-    returns: Tensor  # [members] float64
-    lengths: Tensor  # [members]
-    last_rewarded: Tensor  # [members] the episode's length at its last reward other than 0, or 0 if it had none
-    info: Tensor  # [members, keys] the values that `info=` names; NaN for an episode that was cut short
-    sums: Tensor  # [2, ...] of the observations' distances from the normalizer's mean, and of their squares
-
-    @classmethod
-    def blank(cls, count: int, actor: EsActor, env: BatchedEnv) -> "Outcome":
-        mean = actor.normalizer.mean
-        return cls(
-            returns=mean.new_zeros(count),
-            lengths=mean.new_zeros(count, dtype=torch.int64),
-            last_rewarded=mean.new_zeros(count, dtype=torch.int64),
-            info=mean.new_full((count, len(env.info_keys)), math.nan),
-            sums=mean.new_zeros(2, *mean.shape),
-        )
-
-    @classmethod
-    def join(cls, chunks: list["Outcome"]) -> "Outcome":
-        if len(chunks) == 1:
-            return chunks[0]
-        return cls(
-            returns=torch.cat([chunk.returns for chunk in chunks]),
-            lengths=torch.cat([chunk.lengths for chunk in chunks]),
-            last_rewarded=torch.cat([chunk.last_rewarded for chunk in chunks]),
-            info=torch.cat([chunk.info for chunk in chunks]),
-            sums=torch.stack([chunk.sums for chunk in chunks]).sum(0),
-        )
 
 
 class Episodes:
@@ -70,8 +37,9 @@ class Episodes:
         self.rows, self.obs, self.action_mask = rows, obs, action_mask
         self.alive = torch.ones_like(rows, dtype=torch.bool)
         self.memory = actor.blank_state(len(rows))
-        self.running = Outcome.blank(len(rows), actor, env)  # a row for each member in the batch
-        self._final = Outcome.blank(len(rows), actor, env)  # a row for each member of the chunk
+        self.running = Tally.blank(len(rows), env, rows.device)  # a row for each member in the batch
+        self._final = Tally.blank(len(rows), env, rows.device)  # a row for each member of the chunk
+        self._sums = blank_sums(len(rows), actor)
 
     def step(self) -> None:
         """Takes one step in every episode of the batch."""
@@ -92,7 +60,7 @@ class Episodes:
         actor = self.actor
         encoded = actor.encode(self.obs)
         if actor.normalizes:
-            self.running.sums.add_(actor.standardise.sums(encoded, self.alive))
+            self._sums.index_add_(0, self.population.members, actor.standardise.sums_by_env(encoded, self.alive[None]))
         actions, memory = actor.transition(encoded, self.memory, self.action_mask, self.population)
         if self.memory is not None and memory is not None:
             self.memory.copy_(memory)
@@ -103,21 +71,21 @@ class Episodes:
         if self.alive.all():
             return
         self._record()
-        keep, running = self.alive.nonzero()[:, 0], self.running
-        self.running = Outcome._make([*(part[keep] for part in running[:-1]), running.sums])
+        keep = self.alive.nonzero()[:, 0]
+        self.running = Tally._make(part[keep] for part in self.running)
         self.rows, self.obs, self.alive = self.rows[keep], self.obs[keep], self.alive[keep]
         self.action_mask = None if self.action_mask is None else self.action_mask[keep]
         self.memory = None if self.memory is None else self.memory[keep]
         self.population.keep(keep)
 
     def _record(self) -> None:
-        for final, running in zip(self._final[:-1], self.running[:-1], strict=True):
+        for final, running in zip(self._final, self.running, strict=True):
             final.index_copy_(0, self.population.members, running)
 
     def outcome(self) -> Outcome:
         """Returns every member's outcome so far."""
         self._record()
-        return self._final._replace(sums=self.running.sums)
+        return Outcome.of(self._final, self._sums, self.actor)
 
 
 class MlpEpisodes(Episodes):
@@ -127,7 +95,7 @@ class MlpEpisodes(Episodes):
         super().__init__(*arguments)
         self._arrays, self._scratch = arrays, arrays.scratch()
         self._noise = self.population.noise.numpy()
-        self._sums = np.zeros((len(self.rows) * self.actor.normalizes, 2, len(arrays.mean)))
+        self._flat_sums = self._sums.flatten(2).numpy()
 
     def _act(self) -> Tensor:
         spec, count, population = self.actor.spec, len(self.rows), self.population
@@ -135,12 +103,9 @@ class MlpEpisodes(Episodes):
         masks = np.empty((count, 0), bool) if self.action_mask is None else self.action_mask.contiguous().numpy()
         actions = np.empty((count, len(spec.action_groups) or spec.action_size))
         playing = population.members.numpy(), population.scales.numpy()
-        members.act(self._arrays, self._scratch, self._noise, *playing, obs, masks, self._sums, actions)
+        members.act(self._arrays, self._scratch, self._noise, *playing, obs, masks, self._flat_sums, actions)
         actions = actions.astype(np.int64 if spec.action_groups else np.float32)
         return torch.from_numpy(actions[:, 0] if spec.discrete else actions)
-
-    def outcome(self) -> Outcome:
-        return super().outcome()._replace(sums=torch.from_numpy(self._sums.sum(0)).view_as(self.running.sums))
 
 
 class DeviceEpisodes:
@@ -153,7 +118,7 @@ class DeviceEpisodes:
     def __init__(self, actor: EsActor, population: Population, env: DeviceEnv, steps: int) -> None:
         self.actor, self.population, self.env, count = actor, population, env, len(population.members)
         self.alive = torch.ones_like(population.members, dtype=torch.bool)
-        self.running = Outcome.blank(count, actor, env)
+        self.running, self._sums = Tally.blank(count, env, env.device), blank_sums(count, actor)
         self._memory = actor.blank_state(count)
         self._obs = env.latest.obs.new_zeros(steps, count, *env.spec.shape)
         self._steps = torch.arange(1, steps + 1, device=env.device)[:, None]
@@ -165,7 +130,7 @@ class DeviceEpisodes:
         self.alive.fill_(True)
         self._cap.fill_(cap)
         running = self.running
-        for tensor in (running.returns, running.lengths, running.last_rewarded, running.sums, self._memory):
+        for tensor in (running.returns, running.lengths, running.last_rewarded, self._sums, self._memory):
             if tensor is not None:
                 tensor.zero_()
 
@@ -181,7 +146,7 @@ class DeviceEpisodes:
         running.lengths.add_(counted.sum(0))
         self.alive.masked_fill_(terminated.any(0), False)
         if actor.normalizes:
-            running.sums.add_(actor.standardise.sums(actor.encode(self._obs.flatten(0, 1)), counted.flatten()))
+            self._sums.add_(actor.standardise.sums_by_env(actor.encode(self._obs.flatten(0, 1)), counted))
 
     def _act(self, obs: Tensor) -> Tensor:
         actions, memory = self.actor.transition(self.actor.encode(obs), self._memory, None, self.population)
@@ -191,4 +156,4 @@ class DeviceEpisodes:
 
     def outcome(self) -> Outcome:
         """Returns every member's outcome so far."""
-        return Outcome(*(part.clone() for part in self.running))
+        return Outcome.of(Tally._make(part.clone() for part in self.running), self._sums, self.actor)

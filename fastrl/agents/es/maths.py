@@ -40,15 +40,35 @@ def success_rate(fitness: Tensor, unperturbed: Tensor) -> Tensor:
     return ((fitness - unperturbed).sign().mean() + 1) / 2
 
 
-def horizon(lengths: Tensor, last_rewarded: Tensor, cap: int, longest: int) -> int:
+def variety(sums: Tensor, lengths: Tensor, scale: Tensor) -> Tensor:
+    """Returns [members]: the deviation of each standardised feature within a member's episode, summed over features.
+
+    A feature that has seldom varied has a large `scale`, so an episode gains most by changing what others leave alone.
+    """
+    mean, square = (sums.flatten(2) / lengths[:, None, None]).unbind(1)
+    return square.addcmul_(mean, mean, value=-1).clamp_(min=0).sqrt_().mul_(scale.flatten()).sum(1)
+
+
+def nothing_earned(returns: Tensor) -> bool:
+    """Returns whether all the returns are the same, and 0 or less."""
+    lowest, highest = torch.stack(returns.aminmax()).tolist()
+    return lowest == highest <= 0
+
+
+def horizon(lengths: Tensor, last_rewarded: Tensor, cap: int, longest: int, generation: int) -> int:
     """Returns the next cap: 1.5 times the median time of the last reward, or else `longest`.
 
     Once a pole has fallen, the rest of a long episode tells the members apart no further. An episode asks for all of
-    `longest` if it had no reward at all, or if it ended by itself with a reward in its second half.
+    `longest` if it ended by itself with a reward in its second half.
+
+    Nobody knows how long an episode without any reward should have waited. It asks for twice the latest reward of any
+    member, and at least for 1, 2, 1, 4, 1, 2, 1, 8, ... times the shortest horizon as the generations go by. Each
+    of those lengths then gets the same share of the steps.
     """
-    dried_up = (last_rewarded > 0) & ((2 * last_rewarded < lengths) | (lengths >= cap))
-    needed = int(torch.where(dried_up, 3 * last_rewarded // 2, longest).median())
-    return min(max(needed, _SHORTEST_HORIZON), longest)
+    patience = max(2 * int(last_rewarded.max()), _SHORTEST_HORIZON * (generation & -generation))
+    dried_up = (2 * last_rewarded < lengths) | (lengths >= cap)
+    needed = torch.where(dried_up, 3 * last_rewarded // 2, longest).masked_fill_(last_rewarded == 0, patience)
+    return min(max(int(needed.median()), _SHORTEST_HORIZON), longest)
 
 
 def unit_rms(vector: Tensor) -> Tensor:

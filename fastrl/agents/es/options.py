@@ -32,6 +32,7 @@ class EsOptions:
     rank: int = option(0, "Rank of each layer's perturbation; 0 is full rank.", low=0, high=4096)
     shaping: Literal["log-rank", "centred"] = option("centred", "How the members' order becomes their utilities.")
     step_cost: float = option(0.0, "Taken off each step's reward for ranking only; cancels a bonus for staying alive.")
+    seek_variety: bool = option(False, "While no member earns anything, rank by how much their observations vary.")
     chunk: int = option(0, "Members held in memory at once, an even number; 0 picks what fits.", low=0, resumable=True)
 
     optimizer: Literal["sgd", "adam", "normalized"] = option("adam", "normalized is SGD with steps of one size.")
@@ -51,6 +52,8 @@ class EsOptions:
                 raise UsageError(f"{name} must be even, as members come in mirrored pairs, but it is {count}.")
         if (self.rank or not self.bias or self.bias_scale != 1) and not self.perturbs_layers:
             raise UsageError("rank, bias and bias_scale apply only to the built-in policies linear, mlp and conv-lstm.")
+        if self.seek_variety and (not self.normalize or self.net in ("conv-lstm", "mixed")):
+            raise UsageError("seek_variety needs the statistics of each feature: normalize, and a net for vectors.")
         if self.net == "conv-lstm" and len(self.hidden) != 1:
             raise UsageError(f"For conv-lstm, hidden is the one size of the LSTM, not {self.hidden}.")
 

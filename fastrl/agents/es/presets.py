@@ -29,6 +29,7 @@ CLASSIC = preset(
     rank=0,
     shaping="log-rank",
     step_cost=0.0,
+    seek_variety=False,
     chunk=0,
     optimizer="sgd",
     lr=0.1,
@@ -152,6 +153,8 @@ def _tuned(spec: "Spec", given: dict[str, Any]) -> dict[str, Any]:
         settings.pop("adaptive_cap", None)
     if given.get("net", "mlp") not in ("linear", "mlp"):  # the biases of a user's network are not told apart
         settings.pop("bias_scale", None)
+    if given.get("normalize", True) and given.get("net") != "mixed":
+        settings["seek_variety"] = True
     if "lr_decay" in given:
         settings["lr_halving"] = 0
     return settings

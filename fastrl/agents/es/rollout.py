@@ -14,8 +14,9 @@ from fastrl.agents.api import Context
 from fastrl.agents.es import episode_kernel
 from fastrl.agents.es.actor import EsActor
 from fastrl.agents.es.allowance import Allowance
-from fastrl.agents.es.episodes import DeviceEpisodes, Episodes, MlpEpisodes, Outcome
+from fastrl.agents.es.episodes import DeviceEpisodes, Episodes, MlpEpisodes
 from fastrl.agents.es.members import ActorArrays
+from fastrl.agents.es.outcome import Outcome, Tally
 from fastrl.agents.es.search import Search
 from fastrl.envs.base import BatchedEnv
 from fastrl.envs.device import DeviceEnv
@@ -156,8 +157,8 @@ class KernelRollout(Rollout):
             player.progress.fill(0)
         while not chunk.lengths.all():
             allowance.spend(self._play_a_while(chunk, allowance.left))
-        sums = chunk.sums.sum(0).reshape(2, *normalizer.mean.shape)
-        return Outcome(*map(torch.from_numpy, (chunk.returns, chunk.lengths, chunk.last_rewarded, chunk.info, sums)))
+        tally = Tally._make(map(torch.from_numpy, (chunk.returns, chunk.lengths, chunk.last_rewarded, chunk.info)))
+        return Outcome.of(tally, torch.from_numpy(chunk.sums).unflatten(2, normalizer.mean.shape), self.actor)
 
     def _play_a_while(self, chunk: episode_kernel.Chunk, most_steps: float) -> int:
         """Returns the steps of one call on every thread. Calls are kept short, for budgets and for Ctrl-C."""

@@ -84,13 +84,13 @@ class Search:
             self.perturbation.accumulate(total, chunk, noise[: len(chunk)])
         return total
 
-    def update(self, fitness: Tensor, unperturbed: Tensor | None = None) -> None:
+    def update(self, fitness: Tensor, unperturbed: Tensor | None = None, shaping: str | None = None) -> None:
         """Takes one step toward the members of higher `fitness` [population], and begins the next generation.
 
-        `success_rate` needs the fitness of the `unperturbed` member too.
+        `success_rate` needs the fitness of the `unperturbed` member too. `shaping` stands in for the option.
         """
         options = self.options
-        cost_gradient = self.gradient(maths.utilities(fitness, options.shaping)).neg_()
+        cost_gradient = self.gradient(maths.utilities(fitness, shaping or options.shaping)).neg_()
         growth = self._growth(cost_gradient, fitness) if options.adaptive_sigma else None
         if options.weight_decay:
             cost_gradient.add_(self.params, alpha=options.weight_decay)
