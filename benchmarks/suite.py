@@ -101,8 +101,8 @@ ROWS = [
     Row("es", "CartpoleBalanceSparse-v1", 900, 30),
     Row("es", "MiniGrid-Empty-Random-6x6-v0", 0.9, 30),
 ]
-# Their scores and times were written down before their first run. Only FingerTurnEasy and CheetahRun have been used
-# in tuning since.
+# Their scores and times were written down before their first run. docs/results.md names those that have been used in
+# tuning since.
 HELD_OUT = [
     Row("dqn", "MiniGrid-LavaGapS6-v0", 0.8, 20),
     Row("bootdqn", "FrozenLake8x8-v1", 0.7, 20),
@@ -139,6 +139,12 @@ HELD_OUT = [
     Row("ppo", "MiniGrid-Empty-16x16-v0", 0.9, 60),
     Row("trpo", "SwimmerSwimmer6-v1", 250, 60),
     Row("es", "HopperStand-v1", 100, 60),
+    Row("ppo", "QuadrupedRun-v1", 200, 90),  # CleanRL publishes 180 for its PPO
+    Row("trpo", "PointMassHard-v1", 150, 60),  # and 143
+    Row("ppo", "FetchReach-v4", -10, 60),
+    Row("dqn", "MiniGrid-RedBlueDoors-6x6-v0", 0.8, 60),
+    Row("bootdqn", "CliffWalkingSlippery-v1", -80, 20),
+    Row("es", "BabyAI-GoToRedBallNoDists-v0", 0.8, 60),
 ]
 
 
