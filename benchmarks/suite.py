@@ -100,6 +100,7 @@ ROWS = [
     Row("es", "Reacher-v5", -7, 40),
     Row("es", "CartpoleBalanceSparse-v1", 900, 30),
     Row("es", "MiniGrid-Empty-Random-6x6-v0", 0.9, 30),
+    Row("es", "MiniGrid-DistShift2-v0", 0.9, 40),
 ]
 # Their scores and times were written down before their first run. docs/results.md names those that have been used in
 # tuning since.
@@ -126,7 +127,6 @@ HELD_OUT = [
     Row("ppo", "HumanoidStandup-v5", 80_000, 60),
     Row("dqn", "Blackjack-v1", -0.08, 10),
     Row("bootdqn", "Catch-v0", 0.9, 10),
-    Row("es", "MiniGrid-DistShift2-v0", 0.9, 40),
     Row("dqn", "MiniGrid-KeyCorridorS3R1-v0", 0.8, 60),
     Row("bootdqn", "MiniGrid-MultiRoom-N2-S4-v0", 0.6, 60),
     Row("trpo", "PendulumSwingup-v1", 600, 30),
