@@ -148,3 +148,10 @@ def same_policy(a, b):
 def in_this_process(jobs, home, *_):
     """Stands in for `sweeps.local.run`, as starting its workers takes seconds."""
     return [(job, job.advance(home / job.name, 1, bool)) for job in jobs]
+
+
+def evolve(env, generations=3, **options):
+    with agent_of("es", env, **options) as agent:
+        for _ in range(generations):
+            agent.iterate()
+    return agent

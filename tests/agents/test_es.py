@@ -15,14 +15,7 @@ from fastrl.agents.es.outcome import Outcome
 from fastrl.errors import Diverged
 from fastrl.nets.population import Population
 from fastrl.runs.config import resolve
-from tests.toys import Counter, agent_of, play
-
-
-def evolve(env, generations=3, **options):
-    with agent_of("es", env, **options) as agent:
-        for _ in range(generations):
-            agent.iterate()
-    return agent
+from tests.toys import Counter, agent_of, evolve, play
 
 
 def outcome_of(returns, lengths):

@@ -18,7 +18,7 @@ import fastrl
 from fastrl.agents.es import allowance, rollout
 from fastrl.agents.es.allowance import Allowance, OutOfBudget
 from fastrl.agents.es.rollout import KernelRollout, Rollout
-from tests.toys import Counter, agent_of, torch_path
+from tests.toys import Counter, agent_of, evolve, torch_path
 
 
 class Doors(fastrl.CompiledEnv):
@@ -50,13 +50,6 @@ class Doors(fastrl.CompiledEnv):
 
 
 DOORS = {"action_mask": True, "info": ["fouls", "turns"]}
-
-
-def evolve(env, generations=3, **options):
-    with agent_of("es", env, **options) as agent:
-        for _ in range(generations):
-            agent.iterate()
-    return agent
 
 
 def first_outcome(path, env, **options):

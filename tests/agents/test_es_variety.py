@@ -3,7 +3,6 @@
 import gymnasium
 import numpy as np
 import pytest
-import torch
 from gymnasium import spaces
 from torch import tensor
 
@@ -11,7 +10,7 @@ import fastrl
 from fastrl.agents.es import maths
 from fastrl.nets.normalizers import Normalizer
 from fastrl.runs.config import resolve
-from tests.toys import agent_of
+from tests.toys import agent_of, evolve
 
 
 def test_variety_sums_the_deviations_of_the_steps_that_count():
@@ -61,13 +60,9 @@ def test_it_finds_a_reward_that_perturbations_alone_do_not(step_reward):
 
 
 def test_chunks_change_no_bit_of_it():
-    weights = []
-    for chunk in (0, 4):
-        with agent_of("es", "MountainCar-v0", population=14, episode_cap=20, chunk=chunk) as agent:
-            agent.iterate()
-            assert agent.outcome.variety.all()
-            weights.append(agent.actor.model.params)
-    assert torch.equal(*weights)
+    whole, chunked = (evolve("MountainCar-v0", 1, population=14, episode_cap=20, chunk=chunk) for chunk in (0, 4))
+    assert whole.outcome.variety.all() and chunked.outcome.variety.all()
+    assert whole.actor.model.params.equal(chunked.actor.model.params)
 
 
 def test_it_needs_the_statistics_of_each_feature():

@@ -37,8 +37,8 @@ class Episodes:
         self.rows, self.obs, self.action_mask = rows, obs, action_mask
         self.alive = torch.ones_like(rows, dtype=torch.bool)
         self.memory = actor.blank_state(len(rows))
-        self.running = Tally.blank(len(rows), env, rows.device)  # a row for each member in the batch
-        self._final = Tally.blank(len(rows), env, rows.device)  # a row for each member of the chunk
+        self.running = Tally.blank(len(rows), env)  # a row for each member in the batch
+        self._final = Tally.blank(len(rows), env)  # a row for each member of the chunk
         self._sums = blank_sums(len(rows), actor)
 
     def step(self) -> None:
@@ -118,7 +118,7 @@ class DeviceEpisodes:
     def __init__(self, actor: EsActor, population: Population, env: DeviceEnv, steps: int) -> None:
         self.actor, self.population, self.env, count = actor, population, env, len(population.members)
         self.alive = torch.ones_like(population.members, dtype=torch.bool)
-        self.running, self._sums = Tally.blank(count, env, env.device), blank_sums(count, actor)
+        self.running, self._sums = Tally.blank(count, env), blank_sums(count, actor)
         self._memory = actor.blank_state(count)
         self._obs = env.latest.obs.new_zeros(steps, count, *env.spec.shape)
         self._steps = torch.arange(1, steps + 1, device=env.device)[:, None]

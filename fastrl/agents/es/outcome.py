@@ -20,12 +20,12 @@ class Tally(NamedTuple):
     info: Tensor  # [members, keys] the values that `info=` names; NaN for an episode that was cut short
 
     @classmethod
-    def blank(cls, count: int, env: BatchedEnv, device: torch.device) -> "Tally":
+    def blank(cls, count: int, env: BatchedEnv) -> "Tally":
         return cls(
-            returns=torch.zeros(count, dtype=torch.float64, device=device),
-            lengths=torch.zeros(count, dtype=torch.int64, device=device),
-            last_rewarded=torch.zeros(count, dtype=torch.int64, device=device),
-            info=torch.full((count, len(env.info_keys)), math.nan, dtype=torch.float64, device=device),
+            returns=torch.zeros(count, dtype=torch.float64, device=env.device),
+            lengths=torch.zeros(count, dtype=torch.int64, device=env.device),
+            last_rewarded=torch.zeros(count, dtype=torch.int64, device=env.device),
+            info=torch.full((count, len(env.info_keys)), math.nan, dtype=torch.float64, device=env.device),
         )
 
 
