@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from pathlib import Path
+from typing import ClassVar
 from unittest import mock
 
 import gymnasium
@@ -11,6 +12,7 @@ import torch
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
 
+import fastrl
 from fastrl.backend import Backend
 from fastrl.backend.graphs import Graphs
 from fastrl.runs import archive
@@ -94,6 +96,30 @@ class Doors(gymnasium.Env):
 
     def render(self):
         return np.full((2, 2, 3), 100 * self.locked, np.uint8)
+
+
+class Chain(fastrl.CompiledEnv):
+    """A row of cells with a prize in the last. In each, one action leads on, one leads back and two do nothing."""
+
+    observation_space = spaces.Discrete(40)
+    action_space = spaces.Discrete(4)
+    max_episode_steps = 150
+    state: ClassVar = {"cell": np.int64}
+    parameters: ClassVar = {"prize": 1.0, "cost": 0.0, "slip": 0.0, "last": 39}
+
+    def reset(self, rng):
+        self.cell = 0
+
+    def step(self, action, rng):
+        move = rng.integers(0, 4) if rng.random() < self.slip else (action + self.cell // 3) % 4
+        self.cell = max(0, self.cell + (move == 0) - (move == 1))
+        return self.prize * (self.cell == self.last) - self.cost, self.cell == self.last
+
+    def observe(self, obs):
+        obs[0] = self.cell
+
+    def action_mask(self, mask):
+        mask[(3 - self.cell // 3) % 4] = False
 
 
 def vector(mode, *envs):

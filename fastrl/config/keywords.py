@@ -92,6 +92,7 @@ class Keywords(TypedDict, total=False):
     epsilon_steps: Count
     epsilon_waits: bool
     epsilon_hold: Count
+    count_visits: bool
     overlap: bool
     activation: Literal["relu", "tanh", "selu"]
     critic_hidden: Sequence[int] | int | None

@@ -16,7 +16,7 @@ ATARI = {
     "beta_start": 0.5, "beta_end": 1.0, "beta_steps": 50_000_000, "entry": "td", "priority_clip": 1.0,
     "sort_every": 500_000, "epsilon_start": 1.0, "epsilon_end": 0.1, "epsilon_steps": 1_000_000,
     "epsilon_waits": False, "epsilon_hold": 1, "averaging": 0.0, "overlap": False,
-    "layer_norm": False, "advantage_learning": 0.0,
+    "layer_norm": False, "advantage_learning": 0.0, "count_visits": False,
     "num_envs": 1, "steps": 50_000_000, "eval_every": 250_000, "eval_episodes": 20, "report_every": 10_000,
     "checkpoint_every": 250_000,
 }
@@ -60,6 +60,10 @@ def test_classic_presets(agent, given, expected):
         ({"epsilon_steps": 9}, "epsilon_waits"),
         ({"prior_scale": 2}, "scale_rewards"),
         ({"loss": "huber"}, "scale_rewards"),
+        ({"gamma": 0.5}, "count_visits"),
+        ({"epsilon_end": 0.5}, "count_visits"),
+        ({"loss": "huber"}, "count_visits"),
+        ({"scale_rewards": False}, "count_visits"),
     ],
 )
 def test_tuned_defaults_never_change_the_meaning_of_a_given_setting(given, off):

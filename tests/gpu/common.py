@@ -8,6 +8,7 @@ from fastrl.agents.registry import family
 from fastrl.backend import Backend
 from fastrl.runs.config import resolve
 from tests.envs.simulators import TorchCounters
+from tests.toys import Chain
 
 
 def own_net(shape, outputs):
@@ -30,6 +31,7 @@ _MASKED = {"action_mask": True}
 CASES = {
     "dqn": ("dqn", "CartPole-v1", _Q | _SHORT),
     "dqn-rank": ("dqn", "CartPole-v1", _Q | _SHORT | {"replay": "rank", "entry": "td", "optimizer": "rmsprop"}),
+    "dqn-visits": ("dqn", Chain, _Q | _MASKED),
     "bootdqn": ("bootdqn", "Fruit-v0", _Q | _SHORT | {"heads": 2, "hidden": (8,), "mask_probability": 0.5}),
     "atari": ("dqn", "Breakout-v5", _ATARI),
     "trpo": ("trpo", "Pendulum-v1", _TRPO | {"env_kwargs": {"max_episode_steps": 3}}),

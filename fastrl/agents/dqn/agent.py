@@ -19,6 +19,7 @@ from fastrl.agents.dqn.network import QFunction
 from fastrl.agents.dqn.options import CONVOLUTIONAL, QOptions
 from fastrl.agents.dqn.prior import PriorCache
 from fastrl.agents.dqn.rewards import RewardUnit, require_learnable
+from fastrl.agents.dqn.visits import Visits
 from fastrl.backend import Backend
 from fastrl.backend.machine import gains_from_bf16, require_memory
 from fastrl.envs.base import BatchedEnv, Step
@@ -37,7 +38,7 @@ class QAgent(Agent):
     Options = QOptions
     Actor = QFunction
     supports_action_mask = True
-    saved = ("learner", "replay", "explorer", "ties", "reward_unit", "calibrated")
+    saved = ("learner", "replay", "explorer", "visits", "ties", "reward_unit", "calibrated")
 
     def __init__(self, options: QOptions, context: Context) -> None:
         super().__init__(options, context)
@@ -57,6 +58,7 @@ class QAgent(Agent):
         self.prior = PriorCache(self.actor, self.replay)
         self.reward_unit = RewardUnit(self.actor.reward_scale, bool(options.prior_scale))
         self.explorer = Explorer(options, context, self.replay)
+        self.visits = Visits(options, context, self.replay, self.actor.reward_scale)
         self.plan = schedule.Schedule.of(options, context.num_envs)
         self.calibrated = False  # whether the encoder has been fitted
         env_threads = context.backend.threads
@@ -69,12 +71,17 @@ class QAgent(Agent):
 
         self._driver = None
         if driver.can_serve(self.learner):
-            parts = (self.learner, self.replay, self.explorer, self.plan, self.env.kernel)
+            parts = (self.learner, self.replay, self.explorer, self.visits, self.plan, self.env.kernel)
             self._driver = driver.KernelDriver(*parts, self.phases, self._do_task)
-        self._choose_actions = backend.graphs(self._choose_actions_eagerly)
-        self._train = backend.graphs(lambda: self.learner.update(self.replay.gather()), trains=True)
-        self._write = backend.graphs(self._write_eagerly) if self.replay.resident else self._write_eagerly
+        self._capture()
         self._start_episodes()
+
+    def _capture(self) -> None:
+        """Wraps the parts that a GPU replays as graphs. A graph keeps to the branches that it was captured with."""
+        graphs = self.actor.backend.graphs
+        self._choose_actions = graphs(self._choose_actions_eagerly)
+        self._train = graphs(lambda: self.learner.update(self.visits.shape(self.replay.gather())), trains=True)
+        self._write = graphs(self._write_eagerly) if self.replay.resident else self._write_eagerly
 
     @property
     def updates(self) -> int:  # type: ignore[override]
@@ -120,7 +127,7 @@ class QAgent(Agent):
         return self._choose_actions(self._obs)
 
     def _choose_actions_eagerly(self, obs: Tensor) -> Tensor:
-        return self.explorer.choose(self.actor.expected(self.actor.online(self.actor.encode(obs))))
+        return self.visits.steer(self.explorer.choose(self.actor.expected(self.actor.online(self.actor.encode(obs)))))
 
     def _learn(self, steps: int, plan: schedule.Schedule | None = None) -> None:
         if self._driver:
@@ -153,15 +160,17 @@ class QAgent(Agent):
             self.replay.update(errors)
 
     def _review(self, steps: int) -> None:
-        """Brings up to date the encoder, the horizon, the unit of the rewards and the start of epsilon's fall."""
+        """Brings up to date the encoder, the horizon, the unit of the rewards and the way of exploring."""
         storage, counts = self.replay.storage, self.plan.counts
         if not self.calibrated:
             self._calibrate()
+        if steps == counts[schedule.BEGAN_AT] and self.visits.begin_if_useful():
+            self._capture()
         if self.options.n_step_start or self.options.gamma_start:
             storage.set_horizon(*schedule.horizon(self.options, steps))
         if self.options.scale_rewards:
             self.reward_unit.review(storage.reward[: storage.used])
-        if counts[schedule.EPSILON_FALLS_FROM] < 0 and self._has_seen_an_outcome():
+        if counts[schedule.EPSILON_FALLS_FROM] < 0 and (self.visits.active or self._has_seen_an_outcome()):
             counts[schedule.EPSILON_FALLS_FROM] = steps - counts[schedule.BEGAN_AT]
 
     def _has_seen_an_outcome(self) -> bool:
@@ -188,6 +197,7 @@ class QAgent(Agent):
         self.explorer.bootstrap(step.done)
         change = self.replay.store(action, step, self.env.on_host(step) if self.context.source.on_host else None)
         self.prior.follow(step, change)
+        self.visits.arrive(step, change.final)
         return change, self._entry_errors(change)
 
     def _entry_errors(self, change: Change) -> Tensor | None:
@@ -247,7 +257,8 @@ class QAgent(Agent):
         first_format = "memory" in state
         state = self._from_format_1(state) if first_format else state
         self.actor.load_state_dict(state["actor"])
-        Stateful.load_state_dict(self, state)
+        Stateful.load_state_dict(self, {"visits": {}} | state)
+        self._capture()
         self.plan.counts[:] = state["counts"]
         self.learner.optimizer.lr.fill_(self.options.lr)
         self.replay.storage.set_horizon(*schedule.horizon(self.options, max(0, state["counts"][schedule.REVIEWED_AT])))

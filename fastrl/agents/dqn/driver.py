@@ -14,6 +14,7 @@ from fastrl.agents.dqn.exploration import Explorer
 from fastrl.agents.dqn.learner import Learner
 from fastrl.agents.dqn.loss_kernel import NO_PENALTIES, Outputs
 from fastrl.agents.dqn.schedule import REVIEW, SORT, Schedule
+from fastrl.agents.dqn.visits import Visits
 from fastrl.envs.base import Step
 from fastrl.envs.kernel import NO_ENV, EnvKernel
 from fastrl.kernels.laps import new_laps
@@ -49,13 +50,14 @@ class KernelDriver:
         learner: Learner,
         replay: ReplayBuffer,
         explorer: Explorer,
+        visits: Visits,
         plan: Schedule,
         env_kernel: EnvKernel | None,
         phases: Phases,
         do_task: Callable[[int, int], None],
     ) -> None:
         self._plan, self._phases, self._do_task = pack(plan), phases, do_task
-        self._state = pack(_state(learner, replay, explorer, phases.timed))
+        self._state = pack(_state(learner, replay, explorer, visits, phases.timed))
         self._action, self._laps = self._state.action, self._state.laps
         self._env, self._step = env_kernel or NO_ENV, _step_of(env_kernel or NO_ENV)
         self._iterations_per_call = 1
@@ -106,7 +108,7 @@ class KernelDriver:
         self._laps[:] = 0
 
 
-def _state(learner: Learner, replay: ReplayBuffer, explorer: Explorer, timed: bool) -> fused.State:
+def _state(learner: Learner, replay: ReplayBuffer, explorer: Explorer, visits: Visits, timed: bool) -> fused.State:
     function: Any = learner.function
     assert learner.rule and isinstance(learner.target, MlpModel) and replay.sampler is not None
     options, online, size = function.options, function.online, math.prod(function.spec.shape)
@@ -125,6 +127,7 @@ def _state(learner: Learner, replay: ReplayBuffer, explorer: Explorer, timed: bo
         torso_grad=learner.torso_grad.numpy(),
         optimizer=learner.optimizer.arrays,
         explorer=explorer.arrays,
+        visits=visits.arrays,
         action=np.zeros(envs, np.int64),
         storage=replay.storage.arrays,
         columns=learner.columns.arrays(),

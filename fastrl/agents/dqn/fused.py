@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from fastrl.agents.dqn import exploration, schedule
+from fastrl.agents.dqn import exploration, schedule, visit_kernels
 from fastrl.agents.dqn.columns import Columns
 from fastrl.agents.dqn.exploration import ExplorerArrays
 from fastrl.agents.dqn.learner import TORSO_SCALE
 from fastrl.agents.dqn.loss_kernel import LossRule, Outputs, td_gradient
 from fastrl.agents.dqn.schedule import COPY_TARGET, NOTHING, SORT, UPDATE, UPDATES, Schedule
+from fastrl.agents.dqn.visit_kernels import VisitArrays
 from fastrl.envs.kernel import EnvKernel, log_episodes, step_envs
 from fastrl.kernels import inline, lean_kernel
 from fastrl.kernels.laps import lap
@@ -47,6 +48,7 @@ class State(NamedTuple):
     torso_grad: ndarray
     optimizer: optim.OptimizerArrays
     explorer: ExplorerArrays
+    visits: VisitArrays
     action: ndarray  # [N]
     storage: StorageArrays
     columns: Columns
@@ -81,6 +83,8 @@ def iterate(
             normalize(state.normalizer, step.obs, state.x)
             mlp_passes.forward(state.online, state.space, state.x, state.out)
             exploration.choose(state.explorer, state.columns, state.out, schedule.epsilon(plan, steps), action)
+            if state.visits.active[0]:
+                visit_kernels.steer(state.visits, state.columns.action_mask, state.explorer.action_count, action)
             if last == ACT:
                 break
             lap(state.laps, np.int64(ACT))
@@ -124,6 +128,8 @@ def _update(state: State, beta: float, lr: float) -> bool:
     batch, size, optimizer, torso_grad = state.batch, len(state.errors), state.optimizer, state.torso_grad
     sampler_kernels.draw(state.sampler, beta, state.numbers[:size], batch.slot, batch.weight)
     storage_kernels.gather(state.storage, batch, size)
+    if state.visits.active[0]:
+        visit_kernels.shape(state.visits, state.columns.novelty, batch)
     lap(state.laps, np.int64(_SAMPLE))
     state.loss[0] = _differentiate(state, size)
     mlp_passes.backward(state.online, state.space, batch.obs, state.grad_out, optimizer.grad)
@@ -171,6 +177,8 @@ def _store(state: State, step: StepArrays) -> bool:
     storage, slots, size = state.storage, state.slots, len(state.errors)
     exploration.bootstrap(state.explorer, state.columns.head_mask, step.done)
     storage_kernels.add(storage, state.action, step)
+    if state.visits.active[0]:
+        visit_kernels.arrive(state.visits, state.columns.novelty, step, storage.final_slot)
     for final in range(2):
         written = storage.final_slot if final else storage.current
         masks = step.final_action_mask if final else step.action_mask

@@ -69,6 +69,7 @@ class QOptions:
     epsilon_steps: int = option(10_000, "Steps from the first epsilon to the last.", low=1)
     epsilon_waits: bool = option(False, "Keep the first epsilon while every step has paid the same, and none ended.")
     epsilon_hold: int = option(1, "Most steps for which a random action is held; long holds are rare.", low=1)
+    count_visits: bool = option(False, "Where play goes in circles unpaid, avoid loops and seek rare observations.")
     overlap: bool = option(True, "Step envpool while half of the threads learn. Reproducible.")
 
     def __post_init__(self) -> None:

@@ -19,7 +19,7 @@ VECTORS = preset(
     QOptions,
     loss="squared", scale_rewards=True, epsilon_waits=True, normalize=True, gamma=0.995, n_step_start=8, n_step=3,
     lr=3e-3, lr_halving=100_000, capacity=15_000, target_every=128, epsilon_steps=6000, num_envs=16,
-    epsilon_hold=32, averaging=0.1, default_steps=100_000, eval_every=2000, report_every=2000,
+    epsilon_hold=32, count_visits=True, averaging=0.1, default_steps=100_000, eval_every=2000, report_every=2000,
 )
 # Adam moves an output in proportion to the number of inputs, so many of them need a lower rate.
 LONG_VECTORS = VECTORS | preset(
@@ -77,7 +77,7 @@ ENSEMBLE_FOR_TABLES = preset(
     QOptions,
     heads=20, separate=True, hidden=(32,), prior_scale=5.0, dueling=False, n_step=1, double=False,
     n_step_start=0, lr=3e-3, lr_halving=0, target_every=32, warmup_steps=128, replay_ratio=16.0,
-    epsilon_start=0.0, epsilon_end=0.0, normalize=False, num_envs=8, eval_every=1000,
+    epsilon_start=0.0, epsilon_end=0.0, count_visits=False, normalize=False, num_envs=8, eval_every=1000,
 )
 # fmt: on
 
@@ -163,4 +163,7 @@ def _making_way(given: Settings) -> Settings:
     in_reward_units = any(given.get(name) for name in ("prior_scale", "priority_clip", "clip_rewards"))
     if in_reward_units or given.get("loss", "squared") != "squared":
         settings["scale_rewards"] = False
+    sets_discount_or_chance = given.keys() & {"gamma", "gamma_start", "epsilon_start", "epsilon_end"}
+    if sets_discount_or_chance or not (settings | given).get("scale_rewards", True):
+        settings["count_visits"] = False
     return settings | ({"loss": "huber"} if given.get("quantiles") else {})
