@@ -20,7 +20,7 @@ SMALL |= {"action_mask": True, "env_kwargs": {"last": 6, "max_episode_steps": 25
 def counting(**options):
     """Gives an agent that counts from its first step."""
     with agent_of("dqn", Chain, count_visits=True, **options) as agent:
-        agent.visits._active[0] = True
+        agent.visits.switch(True)
         yield agent
 
 

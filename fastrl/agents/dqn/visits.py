@@ -49,7 +49,8 @@ class Visits(Stateful):
         spec, device, envs = context.spec, context.backend.device, len(replay.current)
         self._replay, self._columns, self._reward_scale = replay, Columns.of(replay), reward_scale
         self._wanted, self._kernels = options.count_visits, context.backend.kernels
-        self._bonus, self._active = _BONUS_VALUE * (1 - options.gamma * STEP_DISCOUNT), np.zeros(1, bool)
+        self._bonus = _BONUS_VALUE * (1 - options.gamma * STEP_DISCOUNT)
+        self.active, self._active_for_kernels = False, np.zeros(1, bool)
         self.totals = zeros((TOTALS * self._wanted,), torch.float32, device)
         self.recent = zeros((envs, RECENT * self._wanted), torch.int64, device)
         self.stretch = torch.arange(envs, device=device)  # no two stretches of a run have the same number
@@ -61,12 +62,11 @@ class Visits(Stateful):
         if self._kernels:
             state = (self.totals, self.recent, self.stretch, self.place)
             live = (tensor.numpy() for tensor in (*state, self._steered, self._factors, replay.current, reward_scale))
-            self.arrays = pack(kernels.VisitArrays._make([self._bonus, self._active, *live]))
+            self.arrays = pack(kernels.VisitArrays._make([self._bonus, self._active_for_kernels, *live]))
             self._column_arrays = self._columns.arrays()
 
-    @property
-    def active(self) -> bool:
-        return bool(self._active[0])
+    def switch(self, on: bool) -> None:
+        self.active = self._active_for_kernels[0] = on
 
     def begin_if_useful(self) -> bool:
         """Begins if many steps in replay pay nothing and repeat a visit, and an action has the same result each time.
@@ -86,7 +86,7 @@ class Visits(Stateful):
         tries = random_bits(places, storage.action[slots].long().cpu())
         results = random_bits(tries, self._stored_hashes((slots + envs) % storage.layout.slots))
         loops, tried_again, same_again = (len(codes) - len(codes.unique()) for codes in (places, tries, results))
-        self._active[0] = loops > least and tried_again - same_again <= _MOST_SURPRISES * tried_again
+        self.switch(loops > least and tried_again - same_again <= _MOST_SURPRISES * tried_again)
         return self.active
 
     def _stored_hashes(self, slots: Tensor) -> Tensor:
@@ -158,6 +158,6 @@ class Visits(Stateful):
         return super().state_dict() if self.active else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._active[0] = bool(state)
+        self.switch(bool(state))
         if state:
             super().load_state_dict(state)
