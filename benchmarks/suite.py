@@ -145,6 +145,12 @@ HELD_OUT = [
     Row("dqn", "MiniGrid-RedBlueDoors-6x6-v0", 0.8, 60),
     Row("bootdqn", "CliffWalkingSlippery-v1", -80, 20),
     Row("es", "BabyAI-GoToRedBallNoDists-v0", 0.8, 60),
+    Row("ppo", "CartpoleThreePoles-v1", 170, 60),  # CleanRL publishes 165 for its PPO
+    Row("trpo", "FishSwim-v1", 120, 90),  # and 88, which is little more than random play
+    Row("ppo", "PointMaze_UMaze-v3", 120, 60),
+    Row("dqn", "BabyAI-UnlockLocal-v0", 0.8, 60),
+    Row("bootdqn", "MiniGrid-GoToObject-6x6-N2-v0", 0.8, 60),
+    Row("es", "MiniGrid-LavaGapS5-v0", 0.8, 60),
 ]
 
 
