@@ -85,6 +85,7 @@ ROWS = [
     Row("bootdqn", "MountainCar-v0", -120, 20),
     Row("bootdqn", "MiniGrid-Dynamic-Obstacles-5x5-v0", 0.8, 20),
     Row("bootdqn", "CliffWalking-v1", -15, 10),
+    Row("bootdqn", "MiniGrid-GoToObject-6x6-N2-v0", 0.8, 60),
     *(Row("trpo", *task) for task in _ON_POLICY),
     *(Row("ppo", *task) for task in _ON_POLICY),
     Row("ppo", "Fruit-v0", 0.9, 30),
@@ -149,7 +150,6 @@ HELD_OUT = [
     Row("trpo", "FishSwim-v1", 120, 90),  # and 88, which is little more than random play
     Row("ppo", "PointMaze_UMaze-v3", 120, 60),
     Row("dqn", "BabyAI-UnlockLocal-v0", 0.8, 60),
-    Row("bootdqn", "MiniGrid-GoToObject-6x6-N2-v0", 0.8, 60),
     Row("es", "MiniGrid-LavaGapS5-v0", 0.8, 60),
 ]
 

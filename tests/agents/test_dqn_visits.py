@@ -2,9 +2,12 @@
 
 import contextlib
 import copy
+from typing import ClassVar
 
+import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 from torch import tensor
 
 import fastrl
@@ -14,6 +17,26 @@ from tests.toys import Chain, agent_of, run_until, torch_path
 pytestmark = pytest.mark.filterwarnings("ignore:Chain gives an action mask")
 SMALL = {"num_envs": 8, "warmup_steps": 160, "batch_size": 16, "capacity": 200, "hidden": (8,), "n_step": 3}
 SMALL |= {"action_mask": True, "env_kwargs": {"last": 6, "max_episode_steps": 25}}
+
+
+class Gallery(fastrl.CompiledEnv):
+    """Action 0 leaves with a prize, action 1 shows a picture that has never been seen, and the others do nothing."""
+
+    observation_space = spaces.Box(0, 1, (1,))
+    action_space = spaces.Discrete(4)
+    max_episode_steps = 30
+    state: ClassVar = {"picture": np.float64}
+
+    def reset(self, rng):
+        self.picture = rng.random()
+
+    def step(self, action, rng):
+        if action == 1:
+            self.picture = rng.random()
+        return 1.0 * (action == 0), action == 0
+
+    def observe(self, obs):
+        obs[0] = self.picture
 
 
 @contextlib.contextmanager
@@ -72,7 +95,7 @@ def test_targets_by_hand(either_path):
         (0.85 * 0.97 * bonus, 0.25 * 0.85 * 0.97),
         (0.97 * bonus + 0.97 * 0.5 * 8, 0),  # the next episode's first observation earns nothing
         (8, 0),
-        (0.97 * bonus, 0.25 * 0.97 * 0.97),  # and nor does a timeout's last
+        (0.97 * bonus * 500 / 501, 0.25 * 0.97 * 0.97),  # and nor does a timeout's last
     ]
     torch.testing.assert_close(torch.stack([batch.reward, batch.discount], 1), tensor(expected))
 
@@ -117,3 +140,10 @@ def test_a_restored_agent_goes_on_exactly():
 def test_it_finds_a_prize_that_random_play_never_reaches(prize, options, share):
     run = fastrl.train("dqn", Chain, env_kwargs={"prize": prize}, steps=60_000, seed=0, quiet=True, **options)
     assert run.summary["eval_return"] == pytest.approx(share * prize)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_endless_novelty_does_not_outbid_a_prize(seed):
+    with agent_of("dqn", Gallery, seed=seed) as agent:
+        assert run_until(agent, 15_000).visits.active
+        assert agent.actor.act(torch.rand(8, 1)).tolist() == [0] * 8

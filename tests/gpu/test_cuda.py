@@ -27,7 +27,7 @@ KNOWN_READ_BACKS = {
     *("TensorAdapter._settle", "TensorAdapter._where"),
     # Q-learning: the priorities, and the reviews every few hundred steps.
     *("ReplayBuffer.register", "ReplayBuffer.update", "ReplayBuffer.drawable", "ReplayBuffer.observations"),
-    *("RewardUnit.review", "Storage.used", "Visits.begin_if_useful", "Visits._stored_hashes"),
+    *("RewardUnit.review", "Storage.used", "Visits.begin_if_useful", "Visits.review", "Visits._stored_hashes"),
     # PPO and TRPO: a few times a batch.
     *("OnPolicyAgent.iterate", "OnPolicyAgent.learn", "OnPolicyAgent.check", "PpoAgent.check"),
     *("envs_to_restart", "envs_to_cut_short", "EpisodeLog.recent", "moments", "line_search", "Novelty.idle"),

@@ -170,6 +170,8 @@ class QAgent(Agent):
             storage.set_horizon(*schedule.horizon(self.options, steps))
         if self.options.scale_rewards:
             self.reward_unit.review(storage.reward[: storage.used])
+        if self.visits.active:
+            self.visits.review(storage.reward[: storage.used])
         if counts[schedule.EPSILON_FALLS_FROM] < 0 and (self.visits.active or self._has_seen_an_outcome()):
             counts[schedule.EPSILON_FALLS_FROM] = steps - counts[schedule.BEGAN_AT]
 

@@ -20,13 +20,15 @@ TOTALS, RECENT = 2**20, 2**12  # entries in the run's table, and in each env's
 ARRIVAL = -1  # at an observation, which is counted as if it were an action there
 LAST = 2**62  # in `order`
 _COUNT = 0xFFFF
+_BONUS_HALVING = 500
 
 
 class VisitArrays(NamedTuple):
     """`Visits` as kernels take it."""
 
-    bonus: float
     active: ndarray  # [1]
+    bonus: ndarray  # [1]
+    paid: ndarray  # [1]
     totals: ndarray
     recent: ndarray
     stretch: ndarray
@@ -35,6 +37,15 @@ class VisitArrays(NamedTuple):
     factors: ndarray
     slots: ndarray  # [N] where the envs' present observations are stored
     reward_scale: ndarray  # [1]
+
+
+@portable
+def bonus_share(paid: Any) -> Any:
+    """Returns what is left of the bonus after so many positive rewards.
+
+    Where each episode has a new layout, new observations never run out, and a full bonus could outbid the goal.
+    """
+    return 1 / (1 + paid / _BONUS_HALVING)
 
 
 @portable
@@ -91,8 +102,10 @@ def arrive(visits: VisitArrays, novelty: ndarray, step: StepArrays, final_slots:
             total += f32(obs[env, i]).view(np.int32) * factors[i]
         place[env] = random_bits(total, 0)
         visits.totals[place[env] & (TOTALS - 1)] += 1
+        visits.paid[0] += step.reward[env] > 0
+    first_bonus = f32(visits.bonus[0] * bonus_share(visits.paid[0]))
     for env in range(envs):
-        bonus = f32(visits.bonus) / np.sqrt(visits.totals[place[env] & (TOTALS - 1)])
+        bonus = first_bonus / np.sqrt(visits.totals[place[env] & (TOTALS - 1)])
         visits.stretch[env] += envs * (step.done[env] or step.reward[env] > 0)
         place[env] = random_bits(place[env], visits.stretch[env])
         novelty[final_slots[env]] = 0

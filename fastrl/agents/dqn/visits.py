@@ -6,7 +6,8 @@ policy gets stuck in loops, and finds fewer rewards than random play. The counts
 - An env does not keep repeating an action at an observation while it has tried others less often there. Every fourth
   env may, because some tasks need just that.
 - Every step is discounted a little more, and one that returns to an observation much more.
-- Any other step gets a bonus, which shrinks with the square root of the run's visits to where it leads.
+- Any other step gets a bonus, which shrinks with the square root of the run's visits to where it leads, and
+  fades as rewards are found.
 
 The first two look back over the present *stretch*, which began with the episode or with its last positive reward. So
 they spare a loop that pays.
@@ -31,7 +32,8 @@ from fastrl.replay import ReplayBuffer
 from fastrl.replay.storage import Batch, batch_arrays, zeros
 from fastrl.replay.storage_kernels import StepArrays
 
-_BONUS_VALUE = 12.0  # of endless first visits, in the unit of the rewards; a rare reward is worth about 16
+_BONUS_VALUE = 0.75  # of endless first visits, as a share of the largest reward
+_RARE_REWARD = 16.0  # the size of one in the unit that `RewardUnit` fits
 _LEAST_LOOPS = 0.1  # as a share of all steps
 _MOST_SURPRISES = 0.1  # as a share of the actions that were tried again
 _HASHED_AT_ONCE = 1024
@@ -43,14 +45,16 @@ class Visits(Stateful):
     The replay's column `novelty` holds the bonus for arriving at each observation, or -1 if that closed a loop.
     """
 
-    saved = ("totals", "recent", "stretch", "place")
+    saved = ("bonus", "paid", "totals", "recent", "stretch", "place")
 
     def __init__(self, options: QOptions, context: Context, replay: ReplayBuffer, reward_scale: Tensor) -> None:
         spec, device, envs = context.spec, context.backend.device, len(replay.current)
         self._replay, self._columns, self._reward_scale = replay, Columns.of(replay), reward_scale
         self._wanted, self._kernels = options.count_visits, context.backend.kernels
-        self._bonus = _BONUS_VALUE * (1 - options.gamma * STEP_DISCOUNT)
+        self._bonus_rate = _BONUS_VALUE * (1 - options.gamma * STEP_DISCOUNT)
+        self.bonus = torch.full((1,), self._bonus_rate * _RARE_REWARD, device=device)
         self.active, self._active_for_kernels = False, np.zeros(1, bool)
+        self.paid = torch.zeros(1, dtype=torch.int64, device=device)  # how many steps have had a positive reward
         self.totals = zeros((TOTALS * self._wanted,), torch.float32, device)
         self.recent = zeros((envs, RECENT * self._wanted), torch.int64, device)
         self.stretch = torch.arange(envs, device=device)  # no two stretches of a run have the same number
@@ -60,9 +64,9 @@ class Visits(Stateful):
         self._actions = torch.arange(spec.action_size, device=device)
         self._ahead = torch.arange(1, options.longest_window + 1, device=device) * envs
         if self._kernels:
-            state = (self.totals, self.recent, self.stretch, self.place)
+            state = (self.bonus, self.paid, self.totals, self.recent, self.stretch, self.place)
             live = (tensor.numpy() for tensor in (*state, self._steered, self._factors, replay.current, reward_scale))
-            self.arrays = pack(kernels.VisitArrays._make([self._bonus, self._active_for_kernels, *live]))
+            self.arrays = pack(kernels.VisitArrays._make([self._active_for_kernels, *live]))
             self._column_arrays = self._columns.arrays()
 
     def switch(self, on: bool) -> None:
@@ -88,6 +92,11 @@ class Visits(Stateful):
         loops, tried_again, same_again = (len(codes) - len(codes.unique()) for codes in (places, tries, results))
         self.switch(loops > least and tried_again - same_again <= _MOST_SURPRISES * tried_again)
         return self.active
+
+    def review(self, rewards: Tensor) -> None:
+        """Fits the bonus to the rewards that replay holds, so that it is worth less than the best of them."""
+        if (largest := float(rewards.max())) > 0:
+            self.bonus.copy_(self._bonus_rate * (largest * self._reward_scale).clamp(max=_RARE_REWARD))
 
     def _stored_hashes(self, slots: Tensor) -> Tensor:
         return torch.cat([self._hash(self._replay.observations(part)) for part in slots.split(_HASHED_AT_ONCE)]).cpu()
@@ -130,12 +139,14 @@ class Visits(Stateful):
         if self._kernels:
             return kernels.arrive(self.arrays, self._column_arrays.novelty, StepArrays.of(step), final_slots.numpy())
         hashes, novelty = self._hash(step.obs), self._columns.novelty
-        self.stretch.add_(step.done | (step.reward > 0), alpha=len(hashes))
+        pays = step.reward > 0
+        first_bonus = self.bonus * kernels.bonus_share(self.paid.add_(pays.sum()))
+        self.stretch.add_(step.done | pays, alpha=len(hashes))
         self.place.copy_(random_bits(hashes, self.stretch))
         again, rows = self._count(random_bits(self.place, ARRIVAL)[:, None]) > 0, hashes & (TOTALS - 1)
         totals = self.totals.index_add_(0, rows, torch.ones_like(step.reward))[rows]
         novelty[final_slots] = torch.zeros_like(totals)
-        novelty[self._replay.current] = torch.where(again, -1, self._bonus / totals.sqrt())
+        novelty[self._replay.current] = torch.where(again, -1, first_bonus / totals.sqrt())
 
     def shape(self, batch: Batch) -> Batch:
         """Discounts a batch's windows further, and adds their bonuses. A reward counts as if it ended its window."""
