@@ -151,6 +151,12 @@ HELD_OUT = [
     Row("ppo", "PointMaze_UMaze-v3", 120, 60),
     Row("dqn", "BabyAI-UnlockLocal-v0", 0.8, 60),
     Row("es", "MiniGrid-LavaGapS5-v0", 0.8, 60),
+    Row("dqn", "BabyAI-PickupDist-v0", 0.8, 60),
+    Row("bootdqn", "BabyAI-OpenDoorColor-v0", 0.8, 60),
+    Row("ppo", "FingerTurnHard-v1", 250, 60),
+    Row("ppo", "MiniGrid-FourRooms-v0", 0.5, 60),
+    Row("trpo", "PointMaze_Medium-v3", 200, 60),
+    Row("es", "MiniGrid-Dynamic-Obstacles-Random-5x5-v0", 0.8, 60),
 ]
 
 
