@@ -24,6 +24,7 @@ from fastrl.agents.api import Context, Stateful
 from fastrl.agents.dqn import visit_kernels as kernels
 from fastrl.agents.dqn.columns import Columns
 from fastrl.agents.dqn.options import QOptions
+from fastrl.agents.dqn.rewards import LARGEST_REWARD
 from fastrl.agents.dqn.visit_kernels import ARRIVAL, LAST, LOOP_DISCOUNT, RECENT, SLACK, STEP_DISCOUNT, TOTALS
 from fastrl.envs.base import Step
 from fastrl.kernels.packed import pack
@@ -33,7 +34,6 @@ from fastrl.replay.storage import Batch, batch_arrays, zeros
 from fastrl.replay.storage_kernels import StepArrays
 
 _BONUS_VALUE = 0.75  # of endless first visits, as a share of the largest reward
-_RARE_REWARD = 16.0  # the size of one in the unit that `RewardUnit` fits
 _LEAST_LOOPS = 0.1  # as a share of all steps
 _MOST_SURPRISES = 0.1  # as a share of the actions that were tried again
 _HASHED_AT_ONCE = 1024
@@ -52,7 +52,7 @@ class Visits(Stateful):
         self._replay, self._columns, self._reward_scale = replay, Columns.of(replay), reward_scale
         self._wanted, self._kernels = options.count_visits, context.backend.kernels
         self._bonus_rate = _BONUS_VALUE * (1 - options.gamma * STEP_DISCOUNT)
-        self.bonus = torch.full((1,), self._bonus_rate * _RARE_REWARD, device=device)
+        self.bonus = torch.full((1,), self._bonus_rate * LARGEST_REWARD, device=device)
         self.active, self._active_for_kernels = False, np.zeros(1, bool)
         self.paid = torch.zeros(1, dtype=torch.int64, device=device)  # how many steps have had a positive reward
         self.totals = zeros((TOTALS * self._wanted,), torch.float32, device)
@@ -96,7 +96,7 @@ class Visits(Stateful):
     def review(self, rewards: Tensor) -> None:
         """Fits the bonus to the rewards that replay holds, so that it is worth less than the best of them."""
         if (largest := float(rewards.max())) > 0:
-            self.bonus.copy_(self._bonus_rate * (largest * self._reward_scale).clamp(max=_RARE_REWARD))
+            self.bonus.copy_(self._bonus_rate * (largest * self._reward_scale).clamp(max=LARGEST_REWARD))
 
     def _stored_hashes(self, slots: Tensor) -> Tensor:
         return torch.cat([self._hash(self._replay.observations(part)) for part in slots.split(_HASHED_AT_ONCE)]).cpu()
