@@ -26,6 +26,7 @@ from fastrl.agents.dqn.columns import Columns
 from fastrl.agents.dqn.options import QOptions
 from fastrl.agents.dqn.rewards import LARGEST_REWARD
 from fastrl.agents.dqn.visit_kernels import ARRIVAL, LAST, LOOP_DISCOUNT, RECENT, SLACK, STEP_DISCOUNT, TOTALS
+from fastrl.agents.repeats import has_sure_outcomes, hash_factors, hash_rows, repeats
 from fastrl.envs.base import Step
 from fastrl.kernels.packed import pack
 from fastrl.kernels.portable import random_bits
@@ -35,7 +36,6 @@ from fastrl.replay.storage_kernels import StepArrays
 
 _BONUS_VALUE = 0.75  # of endless first visits, as a share of the largest reward
 _LEAST_LOOPS = 0.1  # as a share of all steps
-_MOST_SURPRISES = 0.1  # as a share of the actions that were tried again
 _HASHED_AT_ONCE = 1024
 
 
@@ -60,7 +60,7 @@ class Visits(Stateful):
         self.stretch = torch.arange(envs, device=device)  # no two stretches of a run have the same number
         self.place = torch.zeros_like(self.stretch)  # the hash of each env's observation and stretch
         self._steered = self.stretch % 4 != 2
-        self._factors = random_bits(0, torch.arange(math.prod(spec.shape) * self._wanted, device=device)) | 1
+        self._factors = hash_factors(math.prod(spec.shape) * self._wanted, device)
         self._actions = torch.arange(spec.action_size, device=device)
         self._ahead = torch.arange(1, options.longest_window + 1, device=device) * envs
         if self._kernels:
@@ -73,10 +73,7 @@ class Visits(Stateful):
         self.active = self._active_for_kernels[0] = on
 
     def begin_if_useful(self) -> bool:
-        """Begins if many steps in replay pay nothing and repeat a visit, and an action has the same result each time.
-
-        Where chance decides, as on ice, the best policy tries the same thing until it works.
-        """
+        """Begins if many steps in replay pay nothing and repeat a visit, and actions have sure outcomes."""
         if not self._wanted:
             return False
         storage, slots = self._replay.storage, self._replay.drawable()
@@ -88,9 +85,8 @@ class Visits(Stateful):
         stretch = ends.view(-1, envs).cumsum(0).flatten()[slots] * envs + slots % envs
         places = random_bits(self._stored_hashes(slots), stretch.cpu())
         tries = random_bits(places, storage.action[slots].long().cpu())
-        results = random_bits(tries, self._stored_hashes((slots + envs) % storage.layout.slots))
-        loops, tried_again, same_again = (len(codes) - len(codes.unique()) for codes in (places, tries, results))
-        self.switch(loops > least and tried_again - same_again <= _MOST_SURPRISES * tried_again)
+        results = self._stored_hashes((slots + envs) % storage.layout.slots)
+        self.switch(repeats(places) > least and has_sure_outcomes(tries, results))
         return self.active
 
     def review(self, rewards: Tensor) -> None:
@@ -99,10 +95,8 @@ class Visits(Stateful):
             self.bonus.copy_(self._bonus_rate * (largest * self._reward_scale).clamp(max=LARGEST_REWARD))
 
     def _stored_hashes(self, slots: Tensor) -> Tensor:
-        return torch.cat([self._hash(self._replay.observations(part)) for part in slots.split(_HASHED_AT_ONCE)]).cpu()
-
-    def _hash(self, obs: Tensor) -> Tensor:
-        return random_bits((obs.flatten(1).float().view(torch.int32) * self._factors).sum(1), 0)
+        parts = map(self._replay.observations, slots.split(_HASHED_AT_ONCE))
+        return torch.cat([hash_rows(obs, self._factors) for obs in parts]).cpu()
 
     def _times_met(self, codes: Tensor) -> Tensor:
         """Returns how often each env has met its codes [N, k]."""
@@ -138,7 +132,7 @@ class Visits(Stateful):
             return None
         if self._kernels:
             return kernels.arrive(self.arrays, self._column_arrays.novelty, StepArrays.of(step), final_slots.numpy())
-        hashes, novelty = self._hash(step.obs), self._columns.novelty
+        hashes, novelty = hash_rows(step.obs, self._factors), self._columns.novelty
         pays = step.reward > 0
         first_bonus = self.bonus * kernels.bonus_share(self.paid.add_(pays.sum()))
         self.stretch.add_(step.done | pays, alpha=len(hashes))

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fastrl import kernels
 from fastrl.agents.api import Agent, Context
@@ -18,6 +19,7 @@ from fastrl.agents.onpolicy.options import OnPolicyOptions
 from fastrl.agents.onpolicy.rollout import Batch, Rollout
 from fastrl.agents.onpolicy.sgd import MinibatchSgd
 from fastrl.agents.onpolicy.stagger import envs_to_cut_short, envs_to_restart
+from fastrl.agents.onpolicy.visits import Visits
 from fastrl.backend.distributed import Average
 from fastrl.backend.machine import require_memory
 from fastrl.errors import Diverged, RunError
@@ -65,6 +67,7 @@ class OnPolicyAgent(Agent):
         self.env = context.make_env(num_envs, time_limit=options.episode_cap)
         self.novelty = Novelty(self.actor, self.env, self.stream)
         self.rollout = Rollout(length, self.env, self.env.reset())
+        self.visits = Visits(self.rollout, options.count_visits)
         self.collector = make_collector(self.actor, self.env, self.rollout, self.phases, backend.threads)
         self._report: dict[str, Any] = {}
 
@@ -131,8 +134,8 @@ class OnPolicyAgent(Agent):
 
         def improve_policy() -> None:
             actor, options, advantage = self.actor, self.options, of_advantages.standardize(batch.advantage)
-            if batch.novelty is not None:
-                advantage.add_(batch.novelty, alpha=options.novelty_bonus)
+            if batch.bonus is not None:
+                advantage.add_(batch.bonus)
             if options.bound_cost and not actor.groups:
                 inwards = maths.bound_advantage(batch.outputs, batch.action, *actor.action_scale.bounds)
                 advantage.add_(inwards, alpha=options.bound_cost)
@@ -192,7 +195,7 @@ class OnPolicyAgent(Agent):
             value=value.flatten(),
             returns=(value + advantages[-1]).flatten(),
             advantage=advantages[0].flatten(),
-            novelty=self.novelty.advantages(rollout, inputs) if options.novelty_bonus else None,
+            bonus=self._exploration_bonus(inputs),
         )
         if usable is None:
             return batch
@@ -203,6 +206,13 @@ class OnPolicyAgent(Agent):
                 f"Raise --batch-steps or lower --num-envs{'' if critic else ', or set --episode-cap'}."
             )
         return batch.take(usable.flatten())
+
+    def _exploration_bonus(self, inputs: Tensor) -> Tensor | None:
+        """Returns what to add to the rollout's standardised advantages [T * N], or None if there is nothing."""
+        bonus, weight = self.visits.advantages(self.rollout), self.options.novelty_bonus
+        if weight and (novelty := self.novelty.advantages(self.rollout, inputs)) is not None:
+            return weight * novelty if bonus is None else bonus.add_(novelty, alpha=weight)
+        return bonus
 
     def update_again(self) -> None:
         self.learn()
@@ -230,10 +240,11 @@ class OnPolicyAgent(Agent):
     def start_from(self, actor_state: dict[str, Any]) -> None:
         """Takes over the policy, its normalizer and, if it was saved with one, its critic."""
         self.actor.load_state_dict(self.actor.state_dict() | actor_state)
+        self.visits.active = False  # with empty counts, it would drive a trained policy off its path
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict() | {"ranks": self.ranks.size, "stream": self.stream.state_dict()}
-        state["novelty"] = self.novelty.state_dict()
+        state |= {"novelty": self.novelty.state_dict(), "visits": self.visits.state_dict()}
         return state | ({"critic": self.critic_trainer.sgd.state_dict()} if self.critic_trainer else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -245,6 +256,7 @@ class OnPolicyAgent(Agent):
             getattr(self, name).load_state_dict(state[name])
         if "novelty" in state:  # format 1 has none
             self.novelty.load_state_dict(state["novelty"])
+        self.visits.load_state_dict(state.get("visits", {}))
         self.updates = state["updates"]
         if state.get("ranks", 1) == self.ranks.size == 1:
             obs = self.env.load_state_dict(state["env"])

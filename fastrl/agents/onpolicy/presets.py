@@ -62,7 +62,7 @@ def tuned(spec: "Spec", given: dict[str, Any]) -> dict[str, Any]:
     """Returns the tuned settings that both agents use for this task, given the user's own settings."""
     settings = COMMON | {"vector": VECTOR, "grid": GRID, "pixels": PIXELS}[observation_kind(spec)] | network(spec)
     if spec.action_groups:
-        settings |= DISCRETE
+        settings |= DISCRETE | _preset(count_visits=observation_kind(spec) != "pixels")
     else:  # noise in many dimensions adds up, so each gets less
         settings |= CONTINUOUS | _deviation(round(-0.1 - 0.3 * math.log(spec.action_size), 2), given)
         settings["held_noise"] = round(0.3 / spec.action_size, 3)

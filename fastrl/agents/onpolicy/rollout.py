@@ -75,7 +75,7 @@ class Batch(NamedTuple):
     value: Tensor  # [B] the critic's estimate, or zeros without one
     returns: Tensor  # [B] what the critic is to predict
     advantage: Tensor  # [B]
-    novelty: Tensor | None = None  # [B] advantages for exploring, while most envs earn nothing
+    bonus: Tensor | None = None  # [B] advantages for exploring, while rewards are rare
 
     def take(self, rows: Tensor) -> "Batch":
         """Returns the steps that `rows` indexes."""

@@ -31,6 +31,7 @@ CLASSIC = _preset(
     max_log_std=20.0,
     held_noise=0.0,
     novelty_bonus=0.0,
+    count_visits=False,
     bound_cost=0.0,
     stagger=False,
     batch_steps=2048,

@@ -34,6 +34,7 @@ CLASSIC = _preset(
     max_log_std=20.0,
     held_noise=0.0,
     novelty_bonus=0.0,
+    count_visits=False,
     bound_cost=0.0,
     stagger=False,
     entropy_bonus=0.0,
