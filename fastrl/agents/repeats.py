@@ -1,10 +1,14 @@
-"""Recognises observations that repeat exactly, as they do in a maze or a puzzle."""
+"""Recognises observations that repeat exactly, and rewards that are rare, as in a maze or a puzzle."""
+
+import math
 
 import torch
 from torch import Tensor
 
 from fastrl.kernels.portable import random_bits
 
+_USUAL = 0.8  # a step that costs less than this quantile of the first ones counts as paid
+_RARE = 0.02  # of all steps
 _MOST_SURPRISES = 0.1  # as a share of the actions that were tried again
 
 
@@ -18,7 +22,7 @@ def hash_rows(rows: Tensor, factors: Tensor) -> Tensor:
     return random_bits((rows.flatten(1).float().view(torch.int32) * factors).sum(1), 0)
 
 
-def repeats(codes: Tensor) -> int:
+def count(codes: Tensor) -> int:
     """Returns how many of the codes [B] equal an earlier one."""
     return len(codes) - len(codes.unique())
 
@@ -29,5 +33,20 @@ def has_sure_outcomes(tries: Tensor, results: Tensor) -> bool:
     It takes the hashes [B] of each step's observation and action, and of where the step led. Where chance decides, as
     on ice, the best policy tries the same thing until it works, so a loop is no fault.
     """
-    tried_again = repeats(tries)
-    return tried_again - repeats(random_bits(tries, results)) <= _MOST_SURPRISES * tried_again
+    tried_again = count(tries)
+    return tried_again - count(random_bits(tries, results)) <= _MOST_SURPRISES * tried_again
+
+
+def usual_reward(rewards: Tensor) -> float:
+    """Returns what an uneventful step earns, given the first rewards [B] of a run: 0, or the cost of a step."""
+    return min(0.0, float(rewards.kthvalue(math.ceil(_USUAL * len(rewards))).values))
+
+
+def is_paid(reward: Tensor, terminated: Tensor, usual: float) -> Tensor:
+    """Returns which steps earned more than the `usual` reward, or ended an episode in which each step has a cost."""
+    return (reward > usual) | (terminated & (reward == usual) & (usual < 0))
+
+
+def is_seldom_paid(reward: Tensor, terminated: Tensor, usual: float) -> bool:
+    """Returns whether hardly any of these steps [B] was paid."""
+    return int(is_paid(reward, terminated, usual).sum()) < _RARE * len(reward)

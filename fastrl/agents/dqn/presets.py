@@ -77,7 +77,7 @@ ENSEMBLE_FOR_TABLES = preset(
     QOptions,
     heads=20, separate=True, hidden=(32,), prior_scale=5.0, dueling=False, n_step=1, double=False,
     n_step_start=0, lr=3e-3, lr_halving=0, target_every=32, warmup_steps=128, replay_ratio=16.0,
-    epsilon_start=0.0, epsilon_end=0.0, count_visits=False, normalize=False, num_envs=8, eval_every=1000,
+    epsilon_start=0.0, epsilon_end=0.0, normalize=False, num_envs=8, eval_every=1000,
 )
 # fmt: on
 

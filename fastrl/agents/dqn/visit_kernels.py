@@ -15,6 +15,7 @@ from fastrl.kernels.portable import portable, random_bits
 from fastrl.replay.storage_kernels import StepArrays
 
 STEP_DISCOUNT, LOOP_DISCOUNT = 0.97, 0.85  # on top of gamma
+LOOP_COST = 4  # times the cost of a step, and on top of it
 SLACK = 1  # an action is worn out once it has had over so many more tries than another
 TOTALS, RECENT = 2**20, 2**12  # entries in the run's table, and in each env's
 ARRIVAL = -1  # at an observation, which is counted as if it were an action there
@@ -29,6 +30,7 @@ class VisitArrays(NamedTuple):
     active: ndarray  # [1]
     bonus: ndarray  # [1]
     paid: ndarray  # [1]
+    usual: ndarray  # [1]
     totals: ndarray
     recent: ndarray
     stretch: ndarray
@@ -102,11 +104,11 @@ def arrive(visits: VisitArrays, novelty: ndarray, step: StepArrays, final_slots:
             total += f32(obs[env, i]).view(np.int32) * factors[i]
         place[env] = random_bits(total, 0)
         visits.totals[place[env] & (TOTALS - 1)] += 1
-        visits.paid[0] += step.reward[env] > 0
+        visits.paid[0] += step.reward[env] > visits.usual[0]
     first_bonus = f32(visits.bonus[0] * bonus_share(visits.paid[0]))
     for env in range(envs):
         bonus = first_bonus / np.sqrt(visits.totals[place[env] & (TOTALS - 1)])
-        visits.stretch[env] += envs * (step.done[env] or step.reward[env] > 0)
+        visits.stretch[env] += envs * (step.done[env] or step.reward[env] > visits.usual[0])
         place[env] = random_bits(place[env], visits.stretch[env])
         novelty[final_slots[env]] = 0
         novelty[visits.slots[env]] = -1 if _count(visits.recent, env, random_bits(place[env], ARRIVAL)) else bonus
@@ -121,7 +123,10 @@ def shape(visits: VisitArrays, novelty: ndarray, batch: Any) -> None:
             slot = slot + envs if slot + envs < slots else slot + envs - slots
             if slot == batch.next_slot[i] and not batch.discount[i]:
                 break
-            kept *= f32(LOOP_DISCOUNT if novelty[slot] < 0 else STEP_DISCOUNT)
-            bonus += kept * max(novelty[slot], f32(0))
+            if visits.usual[0]:
+                batch.reward[i] += f32(LOOP_COST) * visits.usual[0] * f32(novelty[slot] < 0)
+            else:
+                kept *= f32(LOOP_DISCOUNT if novelty[slot] < 0 else STEP_DISCOUNT)
+                bonus += kept * max(novelty[slot], f32(0))
         batch.reward[i] = batch.reward[i] * kept + bonus / visits.reward_scale[0]
         batch.discount[i] *= kept

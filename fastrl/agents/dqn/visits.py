@@ -9,8 +9,11 @@ policy gets stuck in loops, and finds fewer rewards than random play. The counts
 - Any other step gets a bonus, which shrinks with the square root of the run's visits to where it leads, and
   fades as rewards are found.
 
-The first two look back over the present *stretch*, which began with the episode or with its last positive reward. So
+The first two look back over the present *stretch*, which began with the episode or with its last paid step. So
 they spare a loop that pays.
+
+Where each step has a cost, a discount would make loops cheaper, and a bonus could outbid the cost. There a step that
+returns to an observation costs several times as much instead.
 """
 
 import math
@@ -20,13 +23,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastrl.agents import repeats
 from fastrl.agents.api import Context, Stateful
 from fastrl.agents.dqn import visit_kernels as kernels
 from fastrl.agents.dqn.columns import Columns
 from fastrl.agents.dqn.options import QOptions
 from fastrl.agents.dqn.rewards import LARGEST_REWARD
-from fastrl.agents.dqn.visit_kernels import ARRIVAL, LAST, LOOP_DISCOUNT, RECENT, SLACK, STEP_DISCOUNT, TOTALS
-from fastrl.agents.repeats import has_sure_outcomes, hash_factors, hash_rows, repeats
+from fastrl.agents.dqn.visit_kernels import (
+    ARRIVAL,
+    LAST,
+    LOOP_COST,
+    LOOP_DISCOUNT,
+    RECENT,
+    SLACK,
+    STEP_DISCOUNT,
+    TOTALS,
+)
 from fastrl.envs.base import Step
 from fastrl.kernels.packed import pack
 from fastrl.kernels.portable import random_bits
@@ -45,7 +57,7 @@ class Visits(Stateful):
     The replay's column `novelty` holds the bonus for arriving at each observation, or -1 if that closed a loop.
     """
 
-    saved = ("bonus", "paid", "totals", "recent", "stretch", "place")
+    saved = ("bonus", "paid", "usual", "totals", "recent", "stretch", "place")
 
     def __init__(self, options: QOptions, context: Context, replay: ReplayBuffer, reward_scale: Tensor) -> None:
         spec, device, envs = context.spec, context.backend.device, len(replay.current)
@@ -54,17 +66,18 @@ class Visits(Stateful):
         self._bonus_rate = _BONUS_VALUE * (1 - options.gamma * STEP_DISCOUNT)
         self.bonus = torch.full((1,), self._bonus_rate * LARGEST_REWARD, device=device)
         self.active, self._active_for_kernels = False, np.zeros(1, bool)
-        self.paid = torch.zeros(1, dtype=torch.int64, device=device)  # how many steps have had a positive reward
+        self.paid = torch.zeros(1, dtype=torch.int64, device=device)  # how many steps have been paid
+        self.usual = torch.zeros(1, device=device)  # the reward of an unpaid step: 0, or its cost
         self.totals = zeros((TOTALS * self._wanted,), torch.float32, device)
         self.recent = zeros((envs, RECENT * self._wanted), torch.int64, device)
         self.stretch = torch.arange(envs, device=device)  # no two stretches of a run have the same number
         self.place = torch.zeros_like(self.stretch)  # the hash of each env's observation and stretch
         self._steered = self.stretch % 4 != 2
-        self._factors = hash_factors(math.prod(spec.shape) * self._wanted, device)
+        self._factors = repeats.hash_factors(math.prod(spec.shape) * self._wanted, device)
         self._actions = torch.arange(spec.action_size, device=device)
         self._ahead = torch.arange(1, options.longest_window + 1, device=device) * envs
         if self._kernels:
-            state = (self.bonus, self.paid, self.totals, self.recent, self.stretch, self.place)
+            state = (self.bonus, self.paid, self.usual, self.totals, self.recent, self.stretch, self.place)
             live = (tensor.numpy() for tensor in (*state, self._steered, self._factors, replay.current, reward_scale))
             self.arrays = pack(kernels.VisitArrays._make([self._active_for_kernels, *live]))
             self._column_arrays = self._columns.arrays()
@@ -78,15 +91,18 @@ class Visits(Stateful):
             return False
         storage, slots = self._replay.storage, self._replay.drawable()
         envs, used, least = storage.layout.envs, storage.used, _LEAST_LOOPS * len(slots)
-        slots = slots[(storage.reward[slots] == 0) & ~storage.terminated[slots]]
-        if len(slots) <= least:
+        reward, terminated = storage.reward[slots], storage.terminated[slots]
+        usual = repeats.usual_reward(reward) if len(slots) else 0.0
+        slots = slots[(reward == usual) & ~terminated]
+        if len(slots) <= least or (usual and not repeats.is_seldom_paid(reward, terminated, usual)):
             return False
-        ends = storage.terminated[:used] | storage.final[:used] | (storage.reward[:used] > 0)
+        self.usual.fill_(usual)
+        ends = storage.terminated[:used] | storage.final[:used] | (storage.reward[:used] > usual)
         stretch = ends.view(-1, envs).cumsum(0).flatten()[slots] * envs + slots % envs
         places = random_bits(self._stored_hashes(slots), stretch.cpu())
         tries = random_bits(places, storage.action[slots].long().cpu())
         results = self._stored_hashes((slots + envs) % storage.layout.slots)
-        self.switch(repeats(places) > least and has_sure_outcomes(tries, results))
+        self.switch(repeats.count(places) > least and repeats.has_sure_outcomes(tries, results))
         return self.active
 
     def review(self, rewards: Tensor) -> None:
@@ -96,7 +112,7 @@ class Visits(Stateful):
 
     def _stored_hashes(self, slots: Tensor) -> Tensor:
         parts = map(self._replay.observations, slots.split(_HASHED_AT_ONCE))
-        return torch.cat([hash_rows(obs, self._factors) for obs in parts]).cpu()
+        return torch.cat([repeats.hash_rows(obs, self._factors) for obs in parts]).cpu()
 
     def _times_met(self, codes: Tensor) -> Tensor:
         """Returns how often each env has met its codes [N, k]."""
@@ -132,8 +148,8 @@ class Visits(Stateful):
             return None
         if self._kernels:
             return kernels.arrive(self.arrays, self._column_arrays.novelty, StepArrays.of(step), final_slots.numpy())
-        hashes, novelty = hash_rows(step.obs, self._factors), self._columns.novelty
-        pays = step.reward > 0
+        hashes, novelty = repeats.hash_rows(step.obs, self._factors), self._columns.novelty
+        pays = step.reward > self.usual
         first_bonus = self.bonus * kernels.bonus_share(self.paid.add_(pays.sum()))
         self.stretch.add_(step.done | pays, alpha=len(hashes))
         self.place.copy_(random_bits(hashes, self.stretch))
@@ -143,7 +159,10 @@ class Visits(Stateful):
         novelty[self._replay.current] = torch.where(again, -1, first_bonus / totals.sqrt())
 
     def shape(self, batch: Batch) -> Batch:
-        """Discounts a batch's windows further, and adds their bonuses. A reward counts as if it ended its window."""
+        """Adds the discounts and bonuses, or the costs, of a batch's windows.
+
+        A reward counts as if it ended its window.
+        """
         if not self.active:
             return batch
         if self._kernels:
@@ -153,6 +172,8 @@ class Visits(Stateful):
         novelty = self._columns.novelty[(batch.slot[:, None] + self._ahead) % slots]
         reach = (batch.next_slot - batch.slot) % slots - (batch.discount == 0).long()  # a terminal arrives nowhere
         inside = self._ahead <= reach[:, None]
+        batch.reward.add_(self.usual * (inside & (novelty < 0)).sum(1), alpha=LOOP_COST)
+        inside &= self.usual == 0
         kept = torch.where(novelty < 0, LOOP_DISCOUNT, STEP_DISCOUNT).masked_fill(~inside, 1).cumprod(1)
         bonus = (novelty.clamp(min=0) * kept * inside).sum(1)
         batch.reward.mul_(kept[:, -1]).add_(bonus / self._reward_scale)

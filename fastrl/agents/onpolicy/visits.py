@@ -18,25 +18,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastrl.agents import repeats
 from fastrl.agents.api import Stateful
 from fastrl.agents.onpolicy import maths
 from fastrl.agents.onpolicy.rollout import Rollout
-from fastrl.agents.repeats import has_sure_outcomes, hash_factors, hash_rows, repeats
 from fastrl.backend import CPU
 from fastrl.kernels.portable import random_bits
 
 _TABLE = 2**18
-_LEAST_REPEATS, _MOST_PAID = 0.1, 0.02  # as shares of the first batch
-_USUAL = 0.8  # a step that costs less than this quantile of the first batch counts as a reward
+_LEAST_REPEATS = 0.1  # as a share of the first batch
 _HALVING, _ENOUGH = 300, 3000  # rewards
 _FEW_TRIES = 400  # distinct pairs of an observation and an action
 _PLACE_WEIGHT, _ACTION_WEIGHT, _LOOP_WEIGHT = 50.0, 10.0, 0.5  # beside advantages with a deviation of 1
 _PLACE_LAMBDA, _LOOP_LAMBDA = 0.9, 0.7
-
-
-def is_paid(reward: Tensor, terminated: Tensor, usual: float) -> Tensor:
-    """Returns which steps earned more than the `usual` reward, or ended an episode in which each step has a cost."""
-    return (reward > usual) | (terminated & (reward == usual) & (usual < 0))
 
 
 def closes_a_loop(places: Tensor, ends: Tensor) -> Tensor:
@@ -67,20 +61,22 @@ class Visits(Stateful):
         self.usual, self.avoids_loops, self.paid = 0.0, False, 0
         self.counts = torch.zeros(2, 0)  # of observations, and of actions at them
         sizes = math.prod(rollout.obs.shape[2:]) * wanted, rollout.action.shape[2]
-        self._of_obs, self._of_action = (hash_factors(size, rollout.obs.device) for size in sizes)
+        self._of_obs, self._of_action = (repeats.hash_factors(size, rollout.obs.device) for size in sizes)
 
     def advantages(self, rollout: Rollout) -> Tensor | None:
         """Counts a rollout's visits and returns its advantages [T * N], or None if counting is over."""
         if not self.active:
             return None
         valid = torch.ones_like(rollout.done) if rollout.valid is None else rollout.valid
-        places = hash_rows(rollout.obs.flatten(0, 1), self._of_obs).view(rollout.obs.shape[:2])
-        tries = random_bits(places[:-1], hash_rows(rollout.action.flatten(0, 1), self._of_action).view_as(valid))
+        places = repeats.hash_rows(rollout.obs.flatten(0, 1), self._of_obs).view(rollout.obs.shape[:2])
+        tries = random_bits(
+            places[:-1], repeats.hash_rows(rollout.action.flatten(0, 1), self._of_action).view_as(valid)
+        )
         parts = (places, tries, rollout.reward, rollout.terminated, rollout.done | ~valid, valid)
         places, tries, reward, terminated, ends, valid = (part.cpu() for part in parts)
         if not self.counts.numel():
             self._begin_if_useful(*(part[valid] for part in (places[:-1], tries, places[1:], reward, terminated)))
-        paid = is_paid(reward, terminated, self.usual) & valid
+        paid = repeats.is_paid(reward, terminated, self.usual) & valid
         self.paid += int(paid.sum())
         self.active &= self.paid < _ENOUGH
         if not self.active:
@@ -95,12 +91,12 @@ class Visits(Stateful):
     def _begin_if_useful(
         self, places: Tensor, tries: Tensor, results: Tensor, reward: Tensor, terminated: Tensor
     ) -> None:
-        self.active = repeats(places) > _LEAST_REPEATS * len(places)
+        self.active = repeats.count(places) > _LEAST_REPEATS * len(places)
         if self.active:
-            self.usual = min(0.0, float(reward.kthvalue(math.ceil(_USUAL * len(reward))).values))
-            self.active = int(is_paid(reward, terminated, self.usual).sum()) < _MOST_PAID * len(reward)
+            self.usual = repeats.usual_reward(reward)
+            self.active = repeats.is_seldom_paid(reward, terminated, self.usual)
         if self.active:
-            self.avoids_loops, self.counts = has_sure_outcomes(tries, results), torch.zeros(2, _TABLE)
+            self.avoids_loops, self.counts = repeats.has_sure_outcomes(tries, results), torch.zeros(2, _TABLE)
 
     def _for_rare_visits(self, places: Tensor, tries: Tensor, ends: Tensor, lost: Tensor) -> Tensor:
         """Where each episode has a new layout, rare observations never run out, so a larger world gets less weight."""
