@@ -70,6 +70,9 @@ _ON_POLICY = [
     ("Hopper-v5", 3000, 60),
     ("HalfCheetah-v5", 4000, 60),
     ("Walker2d-v5", 3500, 90),
+    ("Taxi-v3", 7, 10),
+    ("CliffWalking-v1", -17, 10),
+    ("MiniGrid-DoorKey-8x8-v0", 0.9, 20),
 ]
 ROWS = [
     Row("dqn", "CartPole-v1", 475, 1),
@@ -86,6 +89,7 @@ ROWS = [
     Row("bootdqn", "MiniGrid-Dynamic-Obstacles-5x5-v0", 0.8, 20),
     Row("bootdqn", "CliffWalking-v1", -15, 10),
     Row("bootdqn", "MiniGrid-GoToObject-6x6-N2-v0", 0.8, 60),
+    Row("bootdqn", "Taxi-v3", 7, 10),
     *(Row("trpo", *task) for task in _ON_POLICY),
     *(Row("ppo", *task) for task in _ON_POLICY),
     Row("ppo", "Fruit-v0", 0.9, 30),

@@ -33,13 +33,15 @@ def has_sure_outcomes(tries: Tensor, results: Tensor) -> bool:
     It takes the hashes [B] of each step's observation and action, and of where the step led. Where chance decides, as
     on ice, the best policy tries the same thing until it works, so a loop is no fault.
     """
-    tried_again = count(tries)
-    return tried_again - count(random_bits(tries, results)) <= _MOST_SURPRISES * tried_again
+    kinds, kind = tries.unique(return_inverse=True)
+    _, outcome, times = random_bits(tries, results).unique(return_inverse=True, return_counts=True)
+    as_expected = torch.zeros_like(kinds).scatter_reduce_(0, kind, times[outcome], "amax").sum()
+    return len(tries) - int(as_expected) <= _MOST_SURPRISES * (len(tries) - len(kinds))
 
 
 def usual_reward(rewards: Tensor) -> float:
     """Returns what an uneventful step earns, given the first rewards [B] of a run: 0, or the cost of a step."""
-    return min(0.0, float(rewards.kthvalue(math.ceil(_USUAL * len(rewards))).values))
+    return min(0.0, float(rewards.kthvalue(math.ceil(_USUAL * len(rewards))).values)) if len(rewards) else 0.0
 
 
 def is_paid(reward: Tensor, terminated: Tensor, usual: float) -> Tensor:

@@ -62,7 +62,8 @@ def store(agent, cell, reward=0.0, terminated=False, done=False):
         (Chain, {}, True),
         (Chain, {"count_visits": False}, False),
         (Chain, {"env_kwargs": {"slip": 0.3}}, False),
-        (Chain, {"env_kwargs": {"cost": 0.01}}, False),
+        (Chain, {"env_kwargs": {"cost": 0.01}}, True),
+        (Chain, {"env_kwargs": {"cost": 0.01, "last": 2}}, False),
         ("DeepSea-v0", {}, False),
         ("CartPole-v1", {}, False),
     ],
@@ -100,6 +101,15 @@ def test_targets_by_hand(either_path):
     torch.testing.assert_close(torch.stack([batch.reward, batch.discount], 1), tensor(expected))
 
 
+def test_where_steps_have_a_cost_a_loop_costs_five_times_as_much_and_nothing_else_changes(either_path):
+    with counting(num_envs=1, n_step=2, gamma=0.5) as agent:
+        agent.visits.usual.fill_(-2)
+        for step in [(1, -2.0), (1, -2.0), (2, -2.0), (1, 0.0), (3, -2.0), (4, -2.0)]:
+            store(agent, *step)
+        batch = agent.visits.shape(agent.replay.read(torch.arange(3)))
+    assert batch.reward.tolist() == [-3 - 8, -3 - 8, -2] and batch.discount.tolist() == [0.25] * 3
+
+
 def test_the_bonus_shrinks_with_the_visits_of_all_envs_and_episodes(either_path):
     with counting(num_envs=2, gamma=0.0) as agent:
         bonuses = []
@@ -115,10 +125,12 @@ def state_of(agent):
     return copy.deepcopy([state["actor"], state["visits"], state["replay"]["storage"], state["replay"]["columns"]])
 
 
-def test_kernels_count_and_steer_as_torch_does():
-    results = []
+@pytest.mark.parametrize("cost", [0.0, 0.25])
+def test_kernels_count_and_steer_as_torch_does(cost):
+    results, changes = [], {"warmup_steps": 10**9, "env_kwargs": SMALL["env_kwargs"] | {"cost": cost}}
     for path in (contextlib.nullcontext(), torch_path()):
-        with path, counting(**SMALL | {"warmup_steps": 10**9}) as agent:
+        with path, counting(**SMALL | changes) as agent:
+            agent.visits.usual.fill_(-cost)
             results.append(state_of(run_until(agent, 800)))
     torch.testing.assert_close(*results)
 

@@ -28,9 +28,11 @@ KNOWN_READ_BACKS = {
     # Q-learning: the priorities, and the reviews every few hundred steps.
     *("ReplayBuffer.register", "ReplayBuffer.update", "ReplayBuffer.drawable", "ReplayBuffer.observations"),
     *("RewardUnit.review", "Storage.used", "Visits.begin_if_useful", "Visits.review", "Visits._stored_hashes"),
+    *("usual_reward", "is_seldom_paid"),
     # PPO and TRPO: a few times a batch.
     *("OnPolicyAgent.iterate", "OnPolicyAgent.learn", "OnPolicyAgent.check", "PpoAgent.check"),
     *("envs_to_restart", "envs_to_cut_short", "EpisodeLog.recent", "moments", "line_search", "Novelty.idle"),
+    *("_Outcomes.of", "Visits._hashes", "Visits._begin_if_useful"),
     # ES: whether anyone still plays, and once a generation.
     *("DeviceRollout.play", "Episodes.drop_finished", "Rollout._reset", "EsAgent.learn", "EsAgent._check_weights"),
     *("horizon", "nothing_earned"),

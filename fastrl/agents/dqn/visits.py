@@ -92,7 +92,7 @@ class Visits(Stateful):
         storage, slots = self._replay.storage, self._replay.drawable()
         envs, used, least = storage.layout.envs, storage.used, _LEAST_LOOPS * len(slots)
         reward, terminated = storage.reward[slots], storage.terminated[slots]
-        usual = repeats.usual_reward(reward) if len(slots) else 0.0
+        usual = repeats.usual_reward(reward)
         slots = slots[(reward == usual) & ~terminated]
         if len(slots) <= least or (usual and not repeats.is_seldom_paid(reward, terminated, usual)):
             return False

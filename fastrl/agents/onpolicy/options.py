@@ -28,9 +28,7 @@ class OnPolicyOptions:
     novelty_bonus: float = option(
         0.0, "Weight of reaching unusual observations, while most envs earn nothing.", low=0, resumable=True
     )
-    count_visits: bool = option(
-        False, "Favour rare observations and avoid loops, if observations repeat and until rewards are common."
-    )
+    count_visits: bool = option(False, "While rewards are rare, seek rare observations and avoid loops.")
     bound_cost: float = option(
         0.0, "Weight of half the squared distance of mean actions beyond their bounds.", low=0, resumable=True
     )

@@ -25,8 +25,8 @@ COMMON = _preset(
 )
 DISCRETE = _preset(entropy_bonus=0.01)
 CONTINUOUS = _preset(entropy_bonus=0.005, bound_cost=1.0, short_episodes=200)
-VECTOR = _preset(novelty_bonus=0.5)
-GRID = _preset(normalize=False, eval_episodes=200)
+VECTOR = _preset(novelty_bonus=0.5, count_visits=True)
+GRID = _preset(normalize=False, count_visits=True, eval_episodes=200)
 PIXELS = _preset(
     hidden=(128,), normalize=False, gamma=0.99, gae_lambda=0.95, default_steps=1_000_000, eval_every=20_480
 )
@@ -62,7 +62,7 @@ def tuned(spec: "Spec", given: dict[str, Any]) -> dict[str, Any]:
     """Returns the tuned settings that both agents use for this task, given the user's own settings."""
     settings = COMMON | {"vector": VECTOR, "grid": GRID, "pixels": PIXELS}[observation_kind(spec)] | network(spec)
     if spec.action_groups:
-        settings |= DISCRETE | _preset(count_visits=observation_kind(spec) != "pixels")
+        settings |= DISCRETE
     else:  # noise in many dimensions adds up, so each gets less
         settings |= CONTINUOUS | _deviation(round(-0.1 - 0.3 * math.log(spec.action_size), 2), given)
         settings["held_noise"] = round(0.3 / spec.action_size, 3)
