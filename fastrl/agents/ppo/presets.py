@@ -1,6 +1,7 @@
 """PPO's tuned settings for each kind of task, and its classic ones."""
 
 import functools
+import math
 from typing import TYPE_CHECKING, Any
 
 from fastrl.agents.onpolicy import presets as shared
@@ -16,6 +17,11 @@ TUNED = _preset(epochs=5, minibatch=128, lr=2e-3, lr_hold=100_000)
 COSTLY = _preset(epochs=10, lr=5e-4, lr_hold=200_000)
 # A wider ReLU network learns to control a body in about half the steps, which repays its cost where steps are dear.
 COSTLY_CONTROL = COSTLY | _preset(hidden=(128, 128), activation="relu", epochs=5, lr=6e-4)
+# With discrete actions, a long vector usually holds codes. With tanh units and less entropy, the policy hardens on
+# the common ones before it has told the rare ones apart.
+CODES = _preset(activation="relu", entropy_bonus=0.03)
+# Standardising one-hot states makes the rare ones large, so Adam's steps harden the policy where it knows least.
+STATES = _preset(normalize=False)
 PIXELS = _preset(activation="relu", batch_steps=1024, epochs=4, minibatch=256, lr=5e-4, lr_hold=0)
 WIDE = shared.WIDE | _preset(epochs=4, minibatch=4096, lr_hold=5_000_000)
 
@@ -68,6 +74,7 @@ CLASSIC_PIXELS = CLASSIC | _preset(
     eval_every=102_400,
 )
 
+_LONG = 64  # numbers in an observation
 _CLASSIC = {"vector": CLASSIC, "grid": CLASSIC_GRID, "pixels": CLASSIC_PIXELS}
 
 
@@ -81,4 +88,8 @@ def defaults(spec: "Spec", given: dict[str, Any]) -> dict[str, Any]:
         settings |= PIXELS
     elif shared.has_costly_steps(given):
         settings |= COSTLY if spec.action_groups else COSTLY_CONTROL
+    if kind == "vector" and spec.action_groups and math.prod(spec.shape) >= _LONG:
+        settings |= CODES
+    if spec.observations["type"] == "discrete" and "net" not in given:
+        settings |= STATES
     return settings | WIDE if given.get("preset") == "wide" else settings
