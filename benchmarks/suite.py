@@ -161,6 +161,12 @@ HELD_OUT = [
     Row("ppo", "MiniGrid-FourRooms-v0", 0.5, 60),
     Row("trpo", "PointMaze_Medium-v3", 200, 60),
     Row("es", "MiniGrid-Dynamic-Obstacles-Random-5x5-v0", 0.8, 60),
+    Row("ppo", "HopperHop-v1", 20, 90),  # CleanRL publishes 0.5 for its PPO
+    Row("trpo", "PointMaze_Large-v3", 200, 60),
+    Row("ppo", "MiniGrid-SimpleCrossingS11N5-v0", 0.7, 60),
+    Row("dqn", "MiniGrid-KeyCorridorS3R3-v0", 0.8, 60),
+    Row("bootdqn", "MiniGrid-Dynamic-Obstacles-8x8-v0", 0.8, 60),
+    Row("es", "PointMaze_Open-v3", 200, 60),
 ]
 
 
