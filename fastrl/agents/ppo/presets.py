@@ -17,9 +17,8 @@ TUNED = _preset(epochs=5, minibatch=128, lr=2e-3, lr_hold=100_000)
 COSTLY = _preset(epochs=10, lr=5e-4, lr_hold=200_000)
 # A wider ReLU network learns to control a body in about half the steps, which repays its cost where steps are dear.
 COSTLY_CONTROL = COSTLY | _preset(hidden=(128, 128), activation="relu", epochs=5, lr=6e-4)
-# With discrete actions, a long vector usually holds codes. With tanh units and less entropy, the policy hardens on
-# the common ones before it has told the rare ones apart.
-CODES = _preset(activation="relu", entropy_bonus=0.03)
+# With discrete actions, a long vector usually holds codes, on which ReLU units find a far reward more surely.
+CODES = _preset(activation="relu")
 # Standardising one-hot states makes the rare ones large, so Adam's steps harden the policy where it knows least.
 STATES = _preset(normalize=False)
 PIXELS = _preset(activation="relu", batch_steps=1024, epochs=4, minibatch=256, lr=5e-4, lr_hold=0)
