@@ -95,13 +95,14 @@ def test_advantages_by_hand():
         rollout = agent.rollout
         rollout.obs[:, 0] = torch.eye(40)[[0, 0, 0, 1, 0]]
         rollout.action[:, 0, 0] = tensor([2, 2, 0, 3])
+        rollout.outputs[2, 0] = tensor([5.0, 1, 1, 1]).log()
         rollout.done[3] = rollout.terminated[3] = True
         advantages = agent.visits.advantages(rollout)
     # Cell 0 has four visits and cell 1 has one. The last step loses the episode there.
     onward = tensor([0.9**2 * (0.5 - 0.9), 0.9 * (0.5 - 0.9), 0.5 - 0.9, -1])
     untried = tensor([0.5**0.5 - 0.5, 0.5**0.5 - 0.5, 1 - 0.5, 1 - 1])
     loops = tensor([-0.5 + 0.7 * (-0.5 + 0.7 * 0.5), -0.5 + 0.7 * 0.5, 0.5, 0])
-    expected = 50 * onward + 10 * untried + 0.5 * loops
+    expected = 50 * onward + 10 * untried + 0.5 * loops - 0.1 * tensor([1 / 4, 1 / 4, 5 / 8, 1 / 4]).log()
     torch.testing.assert_close(advantages, expected - expected.mean())
 
 

@@ -67,7 +67,7 @@ class OnPolicyAgent(Agent):
         self.env = context.make_env(num_envs, time_limit=options.episode_cap)
         self.novelty = Novelty(self.actor, self.env, self.stream)
         self.rollout = Rollout(length, self.env, self.env.reset())
-        self.visits = Visits(options.count_visits, bool(spec.action_groups))
+        self.visits = Visits(self.actor, options.count_visits)
         self.collector = make_collector(self.actor, self.env, self.rollout, self.phases, backend.threads)
         self._report: dict[str, Any] = {}
 

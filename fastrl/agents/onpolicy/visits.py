@@ -22,6 +22,7 @@ from torch import Tensor
 from fastrl.agents import repeats
 from fastrl.agents.api import Stateful
 from fastrl.agents.onpolicy import maths
+from fastrl.agents.onpolicy.actor import ActorCritic
 from fastrl.agents.onpolicy.rollout import Rollout
 from fastrl.backend import CPU
 from fastrl.kernels.portable import random_bits
@@ -33,7 +34,8 @@ _HALVING, _ENOUGH = 300, 3000  # paid steps
 _FEW_TRIES = 400  # different pairs of a place and an action
 _GRID_AXES = 4
 # Beside advantages with a deviation of 1. One visit to a cell lasts many steps, and so counts many times.
-_OBSERVATION_WEIGHT, _CELL_WEIGHT, _ACTION_WEIGHT, _LOOP_WEIGHT = 50.0, 200.0, 10.0, 0.5
+_OBSERVATION_WEIGHT, _CELL_WEIGHT = 50.0, 200.0
+_ACTION_WEIGHT, _LOOP_WEIGHT, _ENTROPY_WEIGHT = 10.0, 0.5, 0.1
 _PLACE_DECAY, _LOOP_DECAY = 0.9, 0.7
 
 
@@ -79,8 +81,8 @@ class Visits(Stateful):
 
     saved = ("usual", "avoids_loops", "paid", "axes", "counts")
 
-    def __init__(self, wanted: bool, discrete_actions: bool) -> None:
-        self.active, self._discrete_actions = wanted, discrete_actions
+    def __init__(self, actor: ActorCritic, wanted: bool) -> None:
+        self.active, self._actor, self._discrete_actions = wanted, actor, actor.groups is not None
         self.usual, self.avoids_loops, self.paid = 0.0, False, 0
         self.axes: Tensor | None = None  # of the grid, if there is one
         self.counts: Tensor | None = None  # [2, table] of places, and of actions at them
@@ -101,8 +103,7 @@ class Visits(Stateful):
         places, tries = self._hashes(rollout)
         total = self._for_rare_visits(places, tries, ends, lost=terminated & ~paid)
         if self.avoids_loops:
-            loops = closes_a_loop(places, ends | paid).float()
-            total += _LOOP_WEIGHT * _sums((loops.mean() - loops) * ~ends, ends, _LOOP_DECAY)
+            total += self._against_loops(rollout, closes_a_loop(places, ends | paid).float(), ends)
         total = (total - total.mean()) / (1 + (self.paid / _HALVING) ** 2)
         return total.flatten().to(rollout.reward.device)
 
@@ -150,6 +151,13 @@ class Visits(Stateful):
         if self._discrete_actions:
             total += _ACTION_WEIGHT * (try_rarity - place_rarity[:-1])
         return total * min(1.0, _FEW_TRIES / int(self.counts[1].count_nonzero()))
+
+    def _against_loops(self, rollout: Rollout, loops: Tensor, ends: Tensor) -> Tensor:
+        """Pays for entropy too, or the policy would give up an action that does nothing except at a key or a door."""
+        mask = None if rollout.action_mask is None else rollout.action_mask[:-1].flatten(0, 1)
+        log_prob = self._actor.distribution(rollout.outputs.flatten(0, 1), mask).log_prob(rollout.action.flatten(0, 1))
+        onward = _sums((loops.mean() - loops) * ~ends, ends, _LOOP_DECAY)
+        return _LOOP_WEIGHT * onward - _ENTROPY_WEIGHT * log_prob.cpu().view_as(ends)
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() if self.active else {}
