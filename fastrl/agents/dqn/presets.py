@@ -36,7 +36,7 @@ STATES = VECTORS | preset(
 GRIDS = preset(
     QOptions,
     loss="squared", scale_rewards=True, count_visits=True,
-    normalize=True, gamma=0.9, n_step=5, lr=3e-3, replay="uniform", capacity=20_000, warmup_steps=256,
+    normalize=True, gamma=0.9, n_step=5, lr=4e-3, replay="uniform", capacity=20_000, warmup_steps=256,
     target_every=128, epsilon_steps=2000, replay_ratio=3.0, num_envs=32, default_steps=20_000,
     eval_every=256, eval_episodes=200, report_every=256,
 )
