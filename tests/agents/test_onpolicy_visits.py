@@ -1,44 +1,17 @@
 """Counting visits in ppo and trpo: when it begins and ends, its advantages, and what it lets the agents learn."""
 
 import copy
-from typing import ClassVar
 
-import numpy as np
 import pytest
 import torch
-from gymnasium import spaces
 from torch import tensor
 
 import fastrl
 from fastrl.agents.onpolicy.visits import closes_a_loop, grid_axes
 from fastrl.agents.repeats import is_paid, usual_reward
-from tests.toys import Chain, Cliff, agent_of, run_until
+from tests.toys import Chain, Cliff, Yard, agent_of, run_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:Chain gives an action mask")
-
-
-class Yard(fastrl.CompiledEnv):
-    """A point must go round a wall to a prize, and pays for each bump. `graded` makes that depend on where it is."""
-
-    observation_space = spaces.Box(0, np.inf, (2,))
-    action_space = spaces.Box(-1, 1, (2,))
-    max_episode_steps = 200
-    state: ClassVar = {"x": np.float64, "y": np.float64}
-    parameters: ClassVar = {"bump": 0.5, "graded": 0.0, "unit": 1.0}
-
-    def reset(self, rng):
-        self.x, self.y = rng.uniform(0.15, 0.25), rng.uniform(0.15, 0.25)
-
-    def step(self, action, rng):
-        x, y = self.x + 0.05 * action[0], self.y + 0.05 * action[1]
-        if not (0 < x < 1 and 0 < y < 1) or (0.45 < x < 0.55 and y < 0.65):
-            return -self.bump - self.graded * x, False
-        self.x, self.y = x, y
-        won = x > 0.75 and y < 0.3
-        return 10.0 * won, won
-
-    def observe(self, obs):
-        obs[0], obs[1] = self.unit * self.x, self.unit * self.y
 
 
 @pytest.mark.parametrize(

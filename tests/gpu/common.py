@@ -8,7 +8,7 @@ from fastrl.agents.registry import family
 from fastrl.backend import Backend
 from fastrl.runs.config import resolve
 from tests.envs.simulators import TorchCounters
-from tests.toys import Chain
+from tests.toys import Chain, Yard
 
 
 def own_net(shape, outputs):
@@ -53,6 +53,9 @@ FEATURES = {
     for agent, sizes in _SIZES.items()
     for name, (env, options) in _BROUGHT.items()
 } | {
+    "dqn-loop-cost": ("dqn", Chain, _Q | _MASKED | {"env_kwargs": {"cost": 0.25}}),
+    "ppo-visits": ("ppo", Chain, _PPO | _MASKED),
+    "ppo-cells": ("ppo", Yard, _PPO | {"batch_steps": 256, "minibatch": 128}),
     "dqn-quantiles": ("dqn", Scheduling, _Q | _MASKED | {"quantiles": 4, "entry": "td"}),
     "atari-bf16": ("dqn", "Breakout-v5", _ATARI | {"precision": "bf16", "quantiles": 3, "replay": "proportional"}),
     "bootdqn-bf16": ("bootdqn", "Fruit-v0", _Q | {"heads": 2, "hidden": (8,), "precision": "bf16"}),

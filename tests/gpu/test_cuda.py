@@ -32,7 +32,7 @@ KNOWN_READ_BACKS = {
     # PPO and TRPO: a few times a batch.
     *("OnPolicyAgent.iterate", "OnPolicyAgent.learn", "OnPolicyAgent.check", "PpoAgent.check"),
     *("envs_to_restart", "envs_to_cut_short", "EpisodeLog.recent", "moments", "line_search", "Novelty.idle"),
-    *("_Outcomes.of", "Visits._hashes", "Visits._begin_if_useful"),
+    *("_Outcomes.of", "Visits._hashes", "Visits._begin_if_useful", "Visits._against_loops"),
     # ES: whether anyone still plays, and once a generation.
     *("DeviceRollout.play", "Episodes.drop_finished", "Rollout._reset", "EsAgent.learn", "EsAgent._check_weights"),
     *("horizon", "nothing_earned"),
