@@ -59,6 +59,12 @@ def _advantages(
     return sums
 
 
+def decaying_sums(gain: Tensor, ends: Tensor, decay: float, backend: Backend) -> Tensor:
+    """Returns the decaying sum of the gains [T, N] from each step to the next of the `ends`."""
+    none = torch.zeros_like(gain)
+    return advantages(gain, none, none, ends, ends, 1.0, decay, backend)
+
+
 def bound_advantage(mean: Tensor, action: Tensor, low: Tensor, high: Tensor) -> Tensor:
     """Returns advantages [B] whose policy gradient pulls Gaussian means [B, A] that lie beyond their bounds back in.
 

@@ -90,8 +90,7 @@ class Novelty:
         landmarks = self._stream.integers(len(inputs), _LANDMARKS)
         far = distances(inputs.reshape(*rollout.obs.shape[:2], -1).float(), landmarks)
         gain = torch.where(rollout.done, 0, far[1:] - far[:-1]) * torch.from_numpy(idle).to(far.device)
-        none, ends = torch.zeros_like(gain), rollout.done
-        sums = maths.advantages(gain, none, none, ends, ends, 1.0, _LAMBDA, self._actor.backend).flatten()
+        sums = maths.decaying_sums(gain, rollout.done, _LAMBDA, self._actor.backend).flatten()
         return maths.moments(sums)[0].standardize(sums) * float(idle.mean())
 
     def state_dict(self) -> dict[str, Any]:

@@ -70,12 +70,6 @@ def closes_a_loop(places: Tensor, ends: Tensor) -> Tensor:
     return torch.from_numpy(again[1:])
 
 
-def _sums(gain: Tensor, ends: Tensor, decay: float) -> Tensor:
-    """Returns the decaying sum of the gains [T, N] from each step to the next of the `ends`."""
-    none = torch.zeros_like(gain)
-    return maths.advantages(gain, none, none, ends, ends, 1.0, decay, CPU)
-
-
 class Visits(Stateful):
     """Looks at the first batch, and counts only if that shows the need. The counts are kept on the host."""
 
@@ -92,9 +86,11 @@ class Visits(Stateful):
         if not self.active:
             return None
         outcomes = reward, terminated, ends, valid = _Outcomes.of(rollout)
-        if self.counts is None and not self._begin_if_useful(rollout, outcomes):
-            self.active = False
-            return None
+        if self.counts is None:
+            self.active = self._begin_if_useful(rollout, outcomes)
+            if not self.active:
+                return None
+            self.counts = torch.zeros(2, _TABLE)
         paid = repeats.is_paid(reward, terminated, self.usual) & valid
         self.paid += int(paid.sum())
         self.active = self.paid < _ENOUGH and len(reward[reward < self.usual].unique()) <= _MOST_PENALTIES
@@ -114,16 +110,15 @@ class Visits(Stateful):
         self.usual = repeats.usual_reward(reward)
         if not repeats.is_seldom_paid(reward, terminated, self.usual):
             return False
-        places, tries = self._hashes(rollout)
-        if self._discrete_actions and repeats.count(places[:-1][valid]) > _LEAST_REPEATS * len(reward):
-            own_tries = random_bits(tries, torch.arange(tries.shape[1]))  # another env may have another layout
-            self.avoids_loops = repeats.has_sure_outcomes(own_tries[valid], places[1:][valid])
-        elif (reward < self.usual).any():
+        if self._discrete_actions:
+            places, tries = self._hashes(rollout)
+            if repeats.count(places[:-1][valid]) > _LEAST_REPEATS * len(reward):
+                own_tries = random_bits(tries, torch.arange(tries.shape[1]))  # another env may have another layout
+                self.avoids_loops = repeats.has_sure_outcomes(own_tries[valid], places[1:][valid])
+                return True
+        if (reward < self.usual).any():
             self.axes = grid_axes(rollout.obs.flatten(2).flatten(0, 1).float().cpu())
-        else:
-            return False
-        self.counts = torch.zeros(2, _TABLE)
-        return True
+        return self.axes is not None
 
     def _hashes(self, rollout: Rollout) -> tuple[Tensor, Tensor]:
         """Returns those of the places [T + 1, N], and of each step's place and action [T, N]."""
@@ -147,7 +142,8 @@ class Visits(Stateful):
             for counts, rows in zip(self.counts, (places % _TABLE, tries % _TABLE), strict=True)
         )
         gain = torch.where(ends, -place_rarity[:-1] * lost, place_rarity.diff(dim=0))
-        total = _sums(gain, ends, _PLACE_DECAY) * (_OBSERVATION_WEIGHT if self.axes is None else _CELL_WEIGHT)
+        weight = _OBSERVATION_WEIGHT if self.axes is None else _CELL_WEIGHT
+        total = weight * maths.decaying_sums(gain, ends, _PLACE_DECAY, CPU)
         if self._discrete_actions:
             total += _ACTION_WEIGHT * (try_rarity - place_rarity[:-1])
         return total * min(1.0, _FEW_TRIES / int(self.counts[1].count_nonzero()))
@@ -156,7 +152,7 @@ class Visits(Stateful):
         """Pays for entropy too, or the policy would give up an action that does nothing except at a key or a door."""
         mask = None if rollout.action_mask is None else rollout.action_mask[:-1].flatten(0, 1)
         log_prob = self._actor.distribution(rollout.outputs.flatten(0, 1), mask).log_prob(rollout.action.flatten(0, 1))
-        onward = _sums((loops.mean() - loops) * ~ends, ends, _LOOP_DECAY)
+        onward = maths.decaying_sums((loops.mean() - loops) * ~ends, ends, _LOOP_DECAY, CPU)
         return _LOOP_WEIGHT * onward - _ENTROPY_WEIGHT * log_prob.cpu().view_as(ends)
 
     def state_dict(self) -> dict[str, Any]:
