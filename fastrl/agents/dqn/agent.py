@@ -9,31 +9,27 @@ import torch
 from torch import Tensor
 
 from fastrl.agents.api import Context, Stateful
-from fastrl.agents.dqn import driver, schedule
+from fastrl.agents.dqn import driver, resources, schedule
 from fastrl.agents.dqn.agenda import Agenda
 from fastrl.agents.dqn.behaviour import Explorer
 from fastrl.agents.dqn.columns import Columns
 from fastrl.agents.dqn.learner import Learner
 from fastrl.agents.dqn.network import QFunction
-from fastrl.agents.dqn.options import CONVOLUTIONAL, QOptions
+from fastrl.agents.dqn.options import QOptions
 from fastrl.agents.dqn.prior import PriorCache
 from fastrl.agents.dqn.rewards import RewardUnit, require_learnable
 from fastrl.agents.offpolicy import OffPolicyAgent
 from fastrl.agents.replay_bonus import ReplayBonus
 from fastrl.backend import TORCH_CPU, Backend
-from fastrl.backend.machine import gains_from_bf16, require_memory
+from fastrl.backend.machine import require_memory
 from fastrl.envs.base import Step
 from fastrl.envs.card import CardEnv
 from fastrl.errors import Diverged, RunError
-from fastrl.nets.compact import CompactModel
-from fastrl.nets.images import Blocks
-from fastrl.nets.mlp import MlpModel
 from fastrl.replay import ReplayBuffer
 from fastrl.replay.storage import Change
 
 _CALIBRATION_SAMPLE = 1024
 _ITERATIONS_AHEAD = 32  # that one call sends to a GPU
-_MOST_LEARNERS = 8  # threads beside an emulator's, whose steps on pictures cost about as much as the updates on them
 _LARGEST_VALUE = 1e15  # the gradient of an error much beyond this overflows float32
 
 
@@ -50,12 +46,10 @@ class QAgent(OffPolicyAgent):
 
     def __init__(self, options: QOptions, context: Context) -> None:
         super().__init__(options, context)
-        self.precision = _precision(options, context)
-        self.overlap, self.threads = _share_threads(options, context)
-        backend, dtype = (
-            context.backend.with_threads(self.threads),
-            torch.bfloat16 if self.precision == "bf16" else torch.float32,
-        )
+        self.precision = resources.precision(options, context)
+        self.overlap, threads = resources.share_threads(options, context)
+        backend = context.backend.with_threads(threads)
+        dtype = torch.bfloat16 if self.precision == "bf16" else torch.float32
         activations = 32 * options.batch_size * options.heads * (sum(options.hidden) + context.spec.action_size)
         require_memory(activations, backend.device, "One update", "Lower --batch-size, --hidden or --heads.")
 
@@ -69,16 +63,7 @@ class QAgent(OffPolicyAgent):
         self.plan = schedule.UpdatePlan.of(options, context.num_envs)
         self.agenda = Agenda(self.plan, context.num_envs, backend.device)
         self.explorer = Explorer(options, context, self.replay, self.agenda.epsilons)
-        online, env_threads = self.actor.online, context.backend.threads
-        if isinstance(online, MlpModel):
-            self.threads = min(self.threads, online.room().shares(options.batch_size))
-        elif backend.kernels and not isinstance(online, CompactModel):
-            self.threads = online.useful_threads(context.spec.shape, options.batch_size)
-        # An emulator's step and an update on it take turns at being the longer, so each may use the other's core.
-        if self.overlap:
-            env_threads = max(1, env_threads - self.threads + isinstance(online, CompactModel))
-        if isinstance(online, MlpModel | CompactModel):
-            self.threads = 1  # idle torch threads would spin, and the kernels have a team of their own
+        self.threads, env_threads = resources.settle_threads(self.actor, threads, context.backend.threads, self.overlap)
         self.env = context.make_env(threads=env_threads, life_loss=options.life_loss)
 
         self._driver = None
@@ -255,7 +240,7 @@ class QAgent(OffPolicyAgent):
         """Takes a step in its parts, as a captured function must. Returns what the sampler has to hear of it."""
         step = Step(*parts)
         self.explorer.bootstrap(step.done)
-        change = self.replay.store(action, step, None if self.replay.resident else self.env.on_host(step))
+        change = self._add_to_replay(action, step)
         self.prior.follow(step, change)
         return change, self._entry_errors(change)
 
@@ -362,23 +347,3 @@ def _replay(options: QOptions, context: Context, backend: Backend) -> ReplayBuff
         backend=backend,
         envs_on_host=backend.static_shapes and not context.source.steps_on(backend.device),
     )
-
-
-def _precision(options: QOptions, context: Context) -> str:
-    if options.net not in CONVOLUTIONAL:
-        return context.float_precision("This network")
-    in_kernels = options.net == "compact" and Blocks.has_kernels(context.spec, context.backend)  # see `CompactModel`
-    gains = gains_from_bf16(context.backend.device) and not in_kernels
-    return context.precision.replace(
-        "auto", "bf16" if gains else "tf32" if context.backend.device.type == "cuda" else "float32"
-    )
-
-
-def _share_threads(options: QOptions, context: Context) -> tuple[bool, int]:
-    """Returns whether the envs step while the agent learns, and the learner's share of the threads."""
-    threads = context.backend.threads
-    if context.backend.device.type == "cuda":
-        return not context.source.steps_on(context.backend.device), 1
-    large = options.net in ("nature", "impala")  # their updates need every thread
-    overlap = context.source.has_threads and threads > 1 and not large
-    return overlap, min(threads // 2, _MOST_LEARNERS) if overlap else threads

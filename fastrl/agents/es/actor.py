@@ -7,14 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastrl.agents.api import Actor
-from fastrl.agents.carried import CarriedState
+from fastrl.agents.actors import DirectActor
 from fastrl.agents.es.options import EsOptions
 from fastrl.backend import Backend
 from fastrl.envs.spec import Spec
 from fastrl.nets import torsos
-from fastrl.nets.actions import ActionScale
-from fastrl.nets.distributions import Groups
 from fastrl.nets.encoders import MixedEncoder, encoder_for, shares_scale
 from fastrl.nets.gru import Recurrent
 from fastrl.nets.gru_passes import GruModel, make_recurrent_model
@@ -31,13 +28,11 @@ from fastrl.seeding import derive
 _GAINS = {"relu": (2.0, 0.0), "tanh": (1.0, 1.0), "selu": (1.0, 0.1)}
 
 
-class EsActor(Actor):
+class EsActor(DirectActor):
     """A deterministic policy. An observation passes through `encode`, `standardise` and the network, in that order."""
 
     def __init__(self, options: EsOptions, spec: Spec, backend: Backend, seed: int = 0) -> None:
         super().__init__(options, spec, backend, seed)
-        self.groups = Groups(spec.action_groups, backend.device) if spec.action_groups else None
-        self.action_scale = ActionScale(spec, options.scale_actions, backend.device)
 
         # The built-in networks for vectors read each feature apart, and the others may share weights among them.
         by_peak = options.normalize and not options.perturbs_layers and shares_scale(options.net, spec)
@@ -65,7 +60,6 @@ class EsActor(Actor):
         self._averaged_model = self.model
         # The search's adapted factor on sigma. It is saved with the policy, so that `init=` begins with steps that fit.
         self.sigma_scale = torch.ones((), device=backend.device)
-        self._state = CarriedState(self.blank_state)
 
     def _network(self, shape: tuple[int, ...]) -> nn.Module:
         options, outputs = self.options, self.spec.action_size
@@ -99,10 +93,6 @@ class EsActor(Actor):
         """Returns each member's `Results.sums`, of the observations [T * N, ...] that are `counted` [T, N]."""
         return self.standardise.sums_by_env(encoded, counted).flatten(2)
 
-    def act(self, obs: Tensor, action_mask: Tensor | None = None) -> Tensor:
-        actions, self._state.value = self.decide(obs, self._state.of(len(obs)), action_mask)
-        return actions
-
     def decide(
         self, obs: Tensor, state: Tensor | None, action_mask: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
@@ -123,22 +113,13 @@ class EsActor(Actor):
             outputs = module(x, population.apply) if isinstance(module, Mlp) else population.call(x)
         else:
             outputs = self.model(x)
-        if not self.groups:
-            return self.action_scale(outputs), state
-        choices = self.groups.argmax(outputs, action_mask)
-        return choices[:, 0] if self.spec.discrete else choices, state
+        return self._choose(outputs, action_mask), state
 
     def blank_state(self, rows: int) -> Tensor | None:
         module, zeros = self.model.module, self.model.params.new_zeros
         if isinstance(module, ConvLstm):
             return zeros(rows, 2, module.memory)
         return zeros(rows, module.memory) if isinstance(module, Recurrent) else None
-
-    def reset(self, mask: Tensor | None = None) -> None:
-        self._state.reset(mask)
-
-    def keep(self, rows: Tensor) -> None:
-        self._state.keep(rows)
 
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = {"normalizer": self.normalizer.state_dict(), "model": self.model.state_dict()}

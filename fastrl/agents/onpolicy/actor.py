@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastrl.agents.api import Actor
+from fastrl.agents.actors import DirectActor
 from fastrl.agents.carried import CarriedState
 from fastrl.agents.onpolicy.critic import Critic
 from fastrl.agents.onpolicy.options import OnPolicyOptions
@@ -14,9 +14,9 @@ from fastrl.backend import Backend
 from fastrl.envs.spec import Spec
 from fastrl.errors import UsageError
 from fastrl.nets import torsos
-from fastrl.nets.actions import ActionArrays, ActionScale
+from fastrl.nets.actions import ActionArrays
 from fastrl.nets.distribution_kernels import Distribution, finish
-from fastrl.nets.distributions import Groups, gumbel
+from fastrl.nets.distributions import gumbel
 from fastrl.nets.encoders import encoder_for
 from fastrl.nets.gru import Recurrent
 from fastrl.nets.gru_passes import make_recurrent_model
@@ -44,7 +44,7 @@ def _network(options: OnPolicyOptions, spec: Spec, shape: tuple[int, ...], outpu
     return nn.Sequential(torso, Mlp(sizes, options.activation, last_gain=last_gain))
 
 
-class ActorCritic(Actor):
+class ActorCritic(DirectActor):
     """A Gaussian or categorical policy, and a critic with a network of its own. Both read the encoder's output.
 
     With `memory`, each has its own. Acting carries the policy's state on, and asking for anything else leaves it alone.
@@ -52,12 +52,10 @@ class ActorCritic(Actor):
 
     def __init__(self, options: OnPolicyOptions, spec: Spec, backend: Backend, seed: int = 0) -> None:
         super().__init__(options, spec, backend, seed)
-        self.groups = Groups(spec.action_groups, backend.device) if spec.action_groups else None
-        self.action_scale = ActionScale(spec, options.scale_actions, backend.device)
         self.space = ActionArrays.of(spec, self.action_scale)
         self.encode, shape = encoder_for(options.net, spec, backend, Normalizer if options.normalize else None)
         self.memory = options.state_size
-        self._state, self._critic_state = CarriedState(self.blank_state), CarriedState(self.blank_state)
+        self._critic_state = CarriedState(self.blank_state)
         model_of: Any = make_recurrent_model if self.memory else make_model
         with seeded(derive(seed, "policy")):
             if callable(options.net) and not self.memory:
@@ -104,16 +102,6 @@ class ActorCritic(Actor):
         )
         return noise.mul_(math.sqrt(1 - held)).add_(slow, alpha=math.sqrt(held))
 
-    def _choose(self, scores: Tensor, action_mask: Tensor | None) -> Tensor:
-        if not self.groups:
-            return self.action_scale(scores)
-        action = self.groups.argmax(scores, action_mask)
-        return action[:, 0] if self.spec.discrete else action
-
-    def act(self, obs: Tensor, action_mask: Tensor | None = None) -> Tensor:
-        actions, self._state.value = self.decide(obs, self._state.of(len(obs)), action_mask)
-        return actions
-
     def decide(
         self, obs: Tensor, state: Tensor | None, action_mask: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
@@ -151,11 +139,11 @@ class ActorCritic(Actor):
         return self.log_std.new_zeros(rows, self.memory) if self.memory else None
 
     def reset(self, mask: Tensor | None = None) -> None:
-        self._state.reset(mask)
+        super().reset(mask)
         self._critic_state.reset(mask)
 
     def keep(self, rows: Tensor) -> None:
-        self._state.keep(rows)
+        super().keep(rows)
         self._critic_state.keep(rows)
 
     def state_dict(self) -> dict[str, Any]:

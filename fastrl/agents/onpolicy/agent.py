@@ -13,7 +13,8 @@ from fastrl.agents.onpolicy import maths
 from fastrl.agents.onpolicy.actor import ActorCritic
 from fastrl.agents.onpolicy.collectors import make_collector
 from fastrl.agents.onpolicy.critic import CriticTrainer
-from fastrl.agents.onpolicy.memory import Chain, SequenceSgd, unroll_critic
+from fastrl.agents.onpolicy.estimates import Estimates, estimate
+from fastrl.agents.onpolicy.memory import Chain, SequenceSgd
 from fastrl.agents.onpolicy.options import OnPolicyOptions
 from fastrl.agents.onpolicy.rollout import Rollout, Samples
 from fastrl.agents.onpolicy.sgd import MinibatchSgd
@@ -259,50 +260,9 @@ class OnPolicyAgent(Agent):
         seen = self.rollout.obs[1:]
         encoder.merge(len(seen) * self._all_envs, self.ranks.sum(encoder.sums(seen.flatten(0, 1))))
 
-    def batch(self) -> tuple[Samples, Tensor, Tensor, Any]:
-        """Returns the rollout's usable steps, the critic's estimates and targets for them, and an index of those."""
-        options, rollout, encode, critic = self.options, self.rollout, self.collector.encode, self.actor.critic
-        inputs, usable = encode(rollout.obs.flatten(0, 1)), rollout.valid
-        if critic:
-            if self.chain:
-                values, state = unroll_critic(critic, rollout, inputs)
-            else:
-                values, state = critic(inputs).view(-1, self.env.num_envs), rollout.critic_state[1:]
-            value, next_value = values[:-1], values[1:]
-            timeout = rollout.done > rollout.terminated
-            if self.actor.backend.static_shapes:
-                final_value = critic(encode(rollout.final_obs.flatten(0, 1)), state.flatten(0, 1)).view_as(value)
-                next_value = torch.where(timeout, final_value, next_value)
-            elif timeout.any():
-                final_value = critic(encode(rollout.final_obs[timeout]), state[timeout])
-                next_value = next_value.masked_scatter(timeout, final_value)
-            discount = options.gamma * ~rollout.terminated
-            offset = maths.value_offset(rollout.reward, value, next_value, discount, usable, self.ranks.sum)
-            baseline, next_value, lam = value + offset, next_value + offset, options.gae_lambda
-        else:
-            value = baseline = next_value = torch.zeros_like(rollout.reward)
-            lam, finished = 1.0, maths.in_finished_episode(rollout.done)
-            usable = finished if usable is None else usable & finished
-        steps = (rollout.reward, baseline, next_value, rollout.terminated, rollout.done)
-        advantage = maths.advantages(*steps, options.gamma, lam)
-        batch = Samples(
-            inputs=inputs[: value.numel()],
-            action_mask=rollout.action_mask[:-1].flatten(0, 1),
-            outputs=rollout.outputs.flatten(0, 1),
-            action=rollout.action.flatten(0, 1),
-            advantage=advantage.flatten(),
-        )
-        value, returns = value.flatten(), (baseline + advantage).flatten()
-        if usable is None:
-            return batch, value, returns, ...
-        if not usable.any():
-            cause = "The envs did nothing but reset" if critic else "No episode finished"
-            raise RunError(
-                f"{cause} in a batch of {len(usable):,} steps for each env, which leaves nothing to learn from. "
-                f"Raise --batch-steps or lower --num-envs{'' if critic else ', or set --episode-cap'}."
-            )
-        rows = usable.flatten()
-        return batch.take(rows), value[rows], returns[rows], rows
+    def batch(self) -> Estimates:
+        """Returns the rollout's usable steps, with their advantages."""
+        return estimate(self.actor, self.rollout, self.collector.encode, self.ranks.sum)
 
     def _intrinsic_advantages(self) -> Tensor:
         """Counts the rollout's visits, and returns what to add to its standardised advantages."""

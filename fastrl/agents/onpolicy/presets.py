@@ -61,6 +61,12 @@ def network(spec: "Spec") -> dict[str, Any]:
     return _preset(net="mlp" if not has_images(spec) else "nature" if min(spec.shape[1:]) >= 36 else "fruit")
 
 
+def classic(spec: "Spec", settings: dict[str, Any], for_images: dict[str, Any]) -> dict[str, Any]:
+    """Returns an agent's classic `settings` with what this task changes in them."""
+    changes = for_images if has_images(spec) else CLASSIC_GRIDS if spec.kind == "grid" else {}
+    return settings | changes | network(spec)
+
+
 def tuned(spec: "Spec") -> dict[str, Any]:
     """Returns the tuned settings that both agents use for this task."""
     settings = RUN | (IMAGES if has_images(spec) else GRIDS if spec.kind == "grid" else {})

@@ -44,8 +44,7 @@ CLASSIC_IMAGES = _preset(
 def defaults(spec: "Spec", given: dict[str, Any]) -> dict[str, Any]:
     """Returns the preset that `given` names, for the task that `spec` describes."""
     if given.get("preset") == "classic":
-        changes = CLASSIC_IMAGES if shared.has_images(spec) else shared.CLASSIC_GRIDS if spec.kind == "grid" else {}
-        return CLASSIC | changes | shared.network(spec)
+        return shared.classic(spec, CLASSIC, CLASSIC_IMAGES)
     settings = shared.tuned(spec) | (STATES if spec.one_hot else {})
     frugal = given.get("preset") == "frugal"
     if shared.has_images(spec):

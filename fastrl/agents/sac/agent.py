@@ -182,8 +182,7 @@ class SacAgent(OffPolicyAgent):
 
     def _write_eagerly(self, action: Tensor, *parts: Any) -> Change:
         """Takes a step in its parts, as a captured function must."""
-        step = Step(*parts)
-        return self.replay.store(action, step, None if self.replay.resident else self.env.on_host(step))
+        return self._add_to_replay(action, Step(*parts))
 
     def _recalibrate(self) -> None:
         """Fits to the data the statistics of the inputs, the unit of rewards and, at first, the number of critics."""

@@ -39,8 +39,7 @@ _LAYERS = ("hidden", "activation")
 def defaults(spec: "Spec", given: dict[str, Any]) -> dict[str, Any]:
     """Returns the preset that `given` names, for the task that `spec` describes."""
     if given.get("preset") == "classic":
-        changes = CLASSIC_IMAGES if shared.has_images(spec) else shared.CLASSIC_GRIDS if spec.kind == "grid" else {}
-        return CLASSIC | changes | shared.network(spec)
+        return shared.classic(spec, CLASSIC, CLASSIC_IMAGES)
     settings = shared.tuned(spec) | ({} if spec.action_groups else CONTINUOUS)
     frugal, images = given.get("preset") == "frugal", shared.has_images(spec)
     costly = (frugal or shared.has_costly_steps(given)) and not images
