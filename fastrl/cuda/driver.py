@@ -29,10 +29,10 @@ def _call(name: str, *arguments: Any) -> None:
         raise DriverError(f"{name} failed with CUDA error {status}: {(text.value or b'unknown').decode()}")
 
 
-def load(source: str) -> Any:
-    """Returns the kernel of a `ptx.source`, on the current device."""
+def load(source: str, known: tuple[int | str | None, ...] = ()) -> Any:
+    """Returns the kernel of a `ptx.source` on the current device, `ptx.specialized` for what is `known`."""
     major, minor = torch.cuda.get_device_capability()
-    text = ptx.kept(lambda: ptx.emit(source, 10 * major + minor), source, major, minor)
+    text = ptx.kept(lambda: ptx.emit(ptx.specialized(source, known), 10 * major + minor), source, known, major, minor)
     torch.cuda.synchronize()  # which makes torch's context the current one on this thread
     module, kernel = ctypes.c_void_p(), ctypes.c_void_p()
     _call("cuModuleLoadData", ctypes.byref(module), text.encode())

@@ -1,6 +1,8 @@
 """Launches row kernels on a GPU, and keeps the flags with which a fault stops them all."""
 
 import functools
+import itertools
+import math
 import threading
 from typing import Any
 
@@ -12,6 +14,8 @@ from torch import Tensor
 from fastrl.cuda import driver, ptx
 from fastrl.kernels.cache import describe_types
 from fastrl.kernels.compiling import Kernel
+
+_SMALL = 256
 
 
 class Faults(threading.local):
@@ -43,39 +47,67 @@ FAULTS = Faults()
 
 def rows(kernel: Kernel, count: int, arguments: tuple) -> None:
     """Launches a row kernel with a thread for each of `count` rows, on the card that holds its tensors."""
-    words: list[Any] = []
-    kinds = _flatten(arguments, words)
-    with torch.cuda.device(next((word.device for word in words if isinstance(word, Tensor)), None)):
-        program = _program(kernel, kinds, torch.cuda.current_device())
+    call = _Call(count)
+    kinds = call.add(arguments)
+    with torch.cuda.device(next((word.device for word in call.words if isinstance(word, Tensor)), None)):
+        program = _program(kernel, kinds, call.known(), torch.cuda.current_device())
         if count:
-            driver.launch(program, [count, *FAULTS.flags, 0, 0, *words])
+            driver.launch(program, [count, *FAULTS.flags, 0, 0, *call.words])
 
 
-def _flatten(value: Any, words: list[Any]) -> Any:
-    """Appends the words in which numba passes a value. Returns all that its numba type depends on."""
-    if isinstance(value, Tensor):
-        if value.numel() and not (value.is_cuda and value.is_contiguous()):
+class _Call:
+    """The words in which numba passes some arguments, and what a program for them may take as known.
+
+    That is the small sizes, and the small whole numbers in named tuples, which hold settings. A length that could
+    follow the count of rows is left open, so that a batch that shrinks needs no further programs.
+    """
+
+    def __init__(self, count: int) -> None:
+        self.words: list[Any] = []
+        self._count, self._fixed = count, list[bool]()
+
+    def add(self, value: Any, is_setting: bool = False) -> Any:
+        """Appends a value. Returns all that its numba type depends on."""
+        if isinstance(value, Tensor):
+            return self._add_tensor(value)
+        if isinstance(value, tuple):
+            return type(value), *(self.add(item, hasattr(value, "_fields")) for item in value)
+        self.words.append(int(np.float64(value).view(np.int64) if isinstance(value, float) else value))
+        self._fixed.append(is_setting and type(value) is int and abs(value) <= _SMALL)
+        return (type(value),)
+
+    def _add_tensor(self, tensor: Tensor) -> Any:
+        shape, size, items = tensor.shape, tensor.element_size(), tensor.numel()
+        if items and not (tensor.is_cuda and tensor.is_contiguous()):
             raise ValueError("a row kernel on a GPU takes contiguous tensors that are on it")
-        size = value.element_size()
-        strides = np.cumprod([size, *value.shape[:0:-1]])[::-1].tolist()
-        words += [0, 0, value.numel(), size, value if value.numel() else 0, *value.shape, *strides]
-        return Tensor, value.dtype, value.dim()
-    if isinstance(value, tuple):
-        return type(value), *(_flatten(item, words) for item in value)
-    words.append(int(np.float64(value).view(np.int64) if isinstance(value, float) else value))
-    return (type(value),)
+        small = [side <= (_SMALL if axis else min(_SMALL, self._count - 1)) for axis, side in enumerate(shape)]
+        later = [slice(axis + 1, None) for axis in range(len(shape))]
+        strides = [size * math.prod(shape[axes]) for axes in later]
+        self.words += [0, 0, items, size, tensor if items else 0, *shape, *strides]
+        self._fixed += [False, False, all(small) or not items, True, False, *small, *(all(small[x]) for x in later)]
+        return Tensor, tensor.dtype, len(shape)
+
+    def known(self) -> tuple[int | str | None, ...]:
+        """Returns a fact for each word, as `ptx.specialized` takes them."""
+        facts = [word if fixed else None for word, fixed in zip(self.words, self._fixed, strict=True)]
+        spans = sorted((x.data_ptr(), x.nbytes, i) for i, x in enumerate(self.words) if isinstance(x, Tensor))
+        reached = 0
+        for (start, size, index), (following, *_) in itertools.pairwise([*spans, (math.inf,)]):
+            facts[index] = ptx.ALONE if reached <= start and start + size <= following else None
+            reached = max(reached, start + size)
+        return tuple(facts)
 
 
 def _example(kind: type, *parts: Any) -> Any:
-    """Returns a value on the host of the kind that `_flatten` described."""
+    """Returns a value on the host of the kind that `_Call.add` described."""
     if kind is Tensor:
         return np.empty((0,) * parts[1], str(parts[0]).removeprefix("torch."))
     return getattr(kind, "_make", tuple)(_example(*part) for part in parts) if issubclass(kind, tuple) else kind()
 
 
 @functools.cache
-def _program(kernel: Kernel, kinds: tuple, device: int) -> Any:
+def _program(kernel: Kernel, kinds: tuple, known: tuple, device: int) -> Any:
     signature = numba.int64, numba.int64, *map(numba.typeof, _example(*kinds))
     key = kernel.identify(), describe_types(signature)
     source = ptx.kept(lambda: ptx.source(*kernel.llvm(*signature), exact=False), key)
-    return driver.load(source)
+    return driver.load(source, known)

@@ -5,7 +5,7 @@ llvmlite has an NVPTX back end, so this needs no CUDA toolkit. The driver compil
 
 import importlib.util
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import llvmlite.binding as llvm
 from fastrl.kernels import cache
 
 THREADS = 64  # in a block; runtime.ll has as many arenas
+ALONE = "alone"  # an address whose memory no other argument reaches
 _HERE, _TRIPLE = Path(__file__).parent, "nvptx64-nvidia-cuda"
 _NEWEST = 90  # the drivers of later cards take the PTX of this architecture
 
@@ -35,7 +36,7 @@ define ptx_kernel void @rows(i64 %count, ptr %gate, ptr %mark, ptr %arenas, i64 
   %inside = icmp slt i64 %row, %count
   br i1 %inside, label %check, label %end
 check:
-  %faults = load i64, ptr %gate
+  %faults = load i64, ptr %gate, align 8
   %stopped = icmp ne i64 %faults, 0
   br i1 %stopped, label %fault, label %work
 work:
@@ -94,8 +95,8 @@ def kept(make: Callable[[], str], *key: Any) -> str:
 
 
 def allocates(host_ir: str) -> bool:
-    """Returns whether some IR makes arrays or lists."""
-    return bool(re.search(r"call .*@NRT_MemInfo_(alloc|new)", host_ir))
+    """Returns whether some IR makes arrays, lists or copies."""
+    return bool(re.search(r"call .*@NRT_(MemInfo_alloc|MemInfo_new|Allocate)", host_ir))
 
 
 def source(host_ir: str, name: str, exact: bool) -> str:
@@ -119,6 +120,21 @@ def source(host_ir: str, name: str, exact: bool) -> str:
     for part in (*map(_on_card, maths), *((_HERE / file).read_text(encoding="utf-8") for file in files)):
         module.link_in(llvm.parse_assembly(part))
     return str(module)
+
+
+def specialized(program: str, known: Sequence[int | str | None]) -> str:
+    """Returns a `source` that assumes something of each argument: its value, that it is `ALONE`, or nothing.
+
+    A thread waits for memory at most of its loads. With this it can unroll its loops, and wait for many at once.
+    """
+    before, head, body = re.split(r"^(define ptx_kernel .*)", program, flags=re.M)
+    body, end, after = body.partition("\n}")
+    for index, fact in enumerate(known):
+        if fact == ALONE:
+            head = re.sub(rf"%a{index}\b", r"noalias \g<0>", head)
+        elif fact is not None:
+            body = re.sub(rf"%a{index}\b", str(fact), body)
+    return "".join([before, head, body, end, after])
 
 
 def _on_card(function: Any) -> str:
@@ -176,6 +192,8 @@ def emit(program: str, capability: int) -> str:
     builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=3))
     builder.getModulePassManager().run(module, builder)
     values = (*module.functions, *module.global_variables)
-    if missing := [x.name for x in values if x.is_declaration and not _NATIVE.match(x.name)]:
+    missing = [x.name for x in values if x.is_declaration and not _NATIVE.match(x.name)]
+    missing += re.findall(r"^@(\S+) = internal (?:unnamed_addr )?global ", str(module), re.M)  # threads would share it
+    if missing:
         raise HostOnly(missing)
     return machine.emit_assembly(module)

@@ -35,25 +35,28 @@ start:
   %all = or i64 %both, %size
   %spare = and i64 %all, 3
   %aligned = icmp eq i64 %spare, 0
-  br label %test
-test:
-  %at = phi i64 [0, %start], [%after_word, %word], [%after_byte, %byte]
-  %source = getelementptr i8, ptr %from, i64 %at
-  %target = getelementptr i8, ptr %to, i64 %at
-  %more = icmp slt i64 %at, %size
-  br i1 %more, label %move, label %end
-move:
-  br i1 %aligned, label %word, label %byte
-word:
-  %four = load i32, ptr %source, align 4
-  store i32 %four, ptr %target, align 4
-  %after_word = add i64 %at, 4
-  br label %test
-byte:
-  %one = load i8, ptr %source
-  store i8 %one, ptr %target
-  %after_byte = add i64 %at, 1
-  br label %test
+  %none = icmp slt i64 %size, 1
+  br i1 %none, label %end, label %choose
+choose:
+  br i1 %aligned, label %words, label %bytes
+words:
+  %word = phi i64 [0, %choose], [%next_word, %words]
+  %word_from = getelementptr i8, ptr %from, i64 %word
+  %word_to = getelementptr i8, ptr %to, i64 %word
+  %four = load i32, ptr %word_from, align 4
+  store i32 %four, ptr %word_to, align 4
+  %next_word = add i64 %word, 4
+  %more_words = icmp slt i64 %next_word, %size
+  br i1 %more_words, label %words, label %end
+bytes:
+  %byte = phi i64 [0, %choose], [%next_byte, %bytes]
+  %byte_from = getelementptr i8, ptr %from, i64 %byte
+  %byte_to = getelementptr i8, ptr %to, i64 %byte
+  %one = load i8, ptr %byte_from
+  store i8 %one, ptr %byte_to
+  %next_byte = add i64 %byte, 1
+  %more_bytes = icmp slt i64 %next_byte, %size
+  br i1 %more_bytes, label %bytes, label %end
 end:
   ret void
 }
@@ -233,14 +236,18 @@ define void @NRT_decref(ptr %block) {
   ret void
 }
 
-; The details of an exception. Nothing reads them, as the host repeats a failed step to explain it.
-
-@fastrl_discarded = global [4096 x i8] zeroinitializer, align 16
+; Bare memory, such as the copy that numba makes before it assigns an array to one that overlaps it.
 
 define ptr @NRT_Allocate(i64 %size) {
-  ret ptr @fastrl_discarded
+  %block = call ptr @NRT_MemInfo_alloc(i64 %size)
+  %failed = icmp eq ptr %block, null
+  %data = getelementptr i8, ptr %block, i64 64
+  %memory = select i1 %failed, ptr null, ptr %data
+  ret ptr %memory
 }
 
 define void @NRT_Free(ptr %memory) {
+  %block = getelementptr i8, ptr %memory, i64 -64
+  store i64 0, ptr %block
   ret void
 }

@@ -60,6 +60,10 @@ class EpisodeLog:
         count, latest = int(self._info_count.add_(len(values))), torch.from_numpy(values[-RECENT:])
         self._info_ring[torch.arange(count - len(latest), count) % RECENT] = latest.to(self._info_ring)
 
+    def totals(self) -> Tensor:
+        """Returns a copy of the first part of `gathered`, at a small part of the cost."""
+        return self._totals + self._lanes.totals.sum(0) if self._totals.is_cuda else self._totals.clone()
+
     def gathered(self) -> tuple[Tensor, Tensor]:
         """Returns the totals [3] of episodes, returns and lengths, and a ring [100, 2] of the latest, or of zeros.
 
@@ -67,8 +71,10 @@ class EpisodeLog:
         """
         lanes = self._lanes
         if self._totals.is_cuda:
-            order, newest = lanes.ended_at.view(-1).topk(RECENT)
-            found = (order >= 0).sum()
+            order = lanes.ended_at.view(-1)
+            ages = (lanes.clock[0] * len(lanes.clock) - order).clamp_(max=2**31 - 1).int()  # short keys sort sooner
+            newest = ages.argsort(stable=True)[:RECENT]
+            found = (order[newest] >= 0).sum()
             self._totals.add_(lanes.totals.sum(0))
             _append(self._latest, self._totals[0].long(), lanes.ring.flatten(0, 1)[newest], found)
             if self.info_keys:

@@ -85,6 +85,21 @@ def _copy(first: int, last: int, target: Any, source: Any) -> None:
         target[i] = source[i]
 
 
+def take_rows(source: Tensor, rows: Tensor) -> Tensor:
+    """Returns `source[rows]`. On a GPU, torch gives each row a whole block of threads, however short it is."""
+    if not source.is_cuda or source[0].numel() > 64:
+        return source[rows]
+    out = source.new_empty(len(rows), *source.shape[1:])
+    _take.over(out.numel(), out.view(-1), source.reshape(len(source), -1).contiguous(), rows)
+    return out
+
+
+@row_kernel
+def _take(first: int, last: int, out: Any, source: Any, rows: Any) -> None:
+    for i in range(first, last):
+        out[i] = source[rows[i // source.shape[1]], i % source.shape[1]]
+
+
 def _shared(operation: str) -> Any:
     """The change is a call, so that a GPU's program can replace the function by an atomic one."""
 

@@ -101,7 +101,7 @@ def step_together(optimizers: Sequence[Optimizer], norms: Sequence[Tensor] = (),
     norms = norms or [torch.linalg.vector_norm(optimizer.grad)[None] for optimizer in optimizers]
     rates = [optimizer.lr[None] if lr is None else lr for optimizer in optimizers]
     jobs = [(x.arrays, x.taken, *more) for x, *more in zip(optimizers, norms, rates, strict=True)]
-    _step_rows.over(sum(len(optimizer.params) for optimizer in optimizers), jobs[0], jobs[-1])
+    _step_rows.over(sum(len(optimizer.params) for optimizer in optimizers), tuple(jobs))
 
 
 @inline
@@ -145,13 +145,15 @@ def _move_slices(task: Task, optimizer: OptimizerArrays, squared_norm: f32) -> N
 
 
 @fast_row_kernel
-def _step_rows(first: int, last: int, one: tuple, other: tuple) -> None:
-    """A row is a parameter, of one optimizer and then of the other."""
-    for row in range(first, last):
-        optimizer, taken, norms, lr = one if row < len(one[1]) else other
-        i, total = row if row < len(one[1]) else row - len(one[1]), _squared_norm(norms)
-        if not i:
-            optimizer.scalars[STEPS if np.isfinite(total) else SKIPPED] += 1
-        if np.isfinite(total):
-            taken[i] += 1
-            _move(i, i + 1, optimizer, total, f32(taken[i]), f32(lr[0]))
+def _step_rows(first: int, last: int, jobs: tuple) -> None:
+    """A row is a parameter, of each optimizer in turn."""
+    for i in range(first, last):
+        for optimizer, taken, norms, lr in jobs:
+            if 0 <= i < len(taken):
+                total, steps, rate = _squared_norm(norms), taken[i] + 1, f32(lr[0])
+                if np.isfinite(total):
+                    taken[i] = steps
+                    _move(i, i + 1, optimizer, total, f32(steps), rate)
+                if not i:
+                    optimizer.scalars[STEPS if np.isfinite(total) else SKIPPED] += 1
+            i -= len(taken)

@@ -1,7 +1,7 @@
 """Prioritized sampling with a thread for each row, for a storage on a GPU. It draws as the CPU's samplers do.
 
 Threads cannot share a path up a tree or a heap. So each writes only its own slot's priority, and the rest is rebuilt:
-the sum tree level by level after every change, and the order of the ranks by a sort after every step of the envs.
+the sum tree level by level before every draw, and the order of the ranks by a sort after every step of the envs.
 """
 
 import math
@@ -48,29 +48,28 @@ class ParallelSampler:
         tensors = (torch.tensor(array, device=storage.device) for array in given)
         self._own = Priorities._make([plain.alpha, float(limit), *tensors])
         self._arrays, self._ranked = bind(self._own), len(arrays.heap) > 0
-        self._level_sizes = np.diff(arrays.levels).tolist()  # in rows, from the root to the one above the leaves
+        self._levels = self._own.tree.tensor_split(arrays.levels.tolist())  # an empty one, the root, and so on
 
     def draw(self, batch: Batch, beta: Tensor) -> None:
         """Draws and gathers a batch, whose importance weights have the exponent `beta` [1]."""
         rows, flat = len(batch.slot), batch_arrays(batch)
+        self._refresh_tree()
         _draw.over(rows, self._arrays, self._storage.arrays, self._streams, flat)
         _weigh.over(rows, self._arrays, self._own.offsets.amin(0, keepdim=True), beta, batch.weight)
 
     def update(self, slots: Tensor, errors: Tensor) -> None:
         """Sets the priorities of a batch that it drew, in which any repeats of a slot are neighbours."""
         _update.over(len(slots), self._arrays, slots, errors.reshape(len(slots)).float().contiguous())
-        self._refresh_tree()
 
     def register(self, change: Change, errors: Tensor | None) -> None:
         """Empties the slots that were evicted, and fills those that entered: at their `errors`, or at the largest."""
         errors = self._own.offsets.new_empty(0, 0, dtype=torch.float32) if errors is None else errors
         _register.over(len(change.final), self._arrays, change.evicted, change.entered, errors)
-        self._refresh_tree()
         self.sort()
 
     def _refresh_tree(self) -> None:
-        for level in range(len(self._level_sizes) - 1, -1, -2):
-            sum_tree.refresh.over(self._level_sizes[level], self._own.tree, self._own.levels, level)
+        for level in range(len(self._levels) - 2, 0, -2):
+            sum_tree.refresh.over(len(self._levels[level]), *self._levels[level - 1 : level + 2])
 
     def sort(self) -> None:
         """Brings the ranks up to date."""
@@ -86,6 +85,7 @@ class ParallelSampler:
         own, size = self._own, int(self._storage.census[DRAWABLE])
         state: Any = self._plain.state_dict() | {"size": size, "largest": float(own.extremes[_LARGEST])}
         if not self._ranked:
+            self._refresh_tree()
             return state | {"tree": own.tree}
         heap, position = own.entries.cpu().sort(descending=True).values, torch.full_like(state["position"], -1)
         position[heap[:size] & rank_heap.SLOT] = torch.arange(size, dtype=position.dtype)

@@ -70,14 +70,14 @@ def _resum(tree: np.ndarray, below: int, above: int, node: int) -> None:
 
 
 @row_kernel
-def refresh(first: int, last: int, tree: np.ndarray, levels: np.ndarray, level: int) -> None:
+def refresh(first: int, last: int, above: np.ndarray, level: np.ndarray, below: np.ndarray) -> None:
     """Recomputes some rows of a level from the one below, and then their own entries in any level above."""
-    end = levels[level + 2] if level + 2 < len(levels) else len(tree)
     for node in range(first, last):
-        for child in range(_FAN * node, min(_FAN * (node + 1), end - levels[level + 1])):
-            _resum(tree, levels[level + 1], levels[level], child)
-        if level:
-            _resum(tree, levels[level], levels[level - 1], node)
+        for j in range(_FAN):
+            child = _FAN * node + j
+            level[node, j] = _row_sum(below, min(child, len(below) - 1)) * (child < len(below))
+        if len(above):
+            above[node >> 3, node & 7] = _row_sum(level, node)
 
 
 @exact_kernel

@@ -22,7 +22,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from fastrl.cuda import checked, driver
+from fastrl.cuda import checked, driver, ptx
 from tests.gpu import threads
 
 if not torch.cuda.is_available():
@@ -100,6 +100,7 @@ class Gpu:
             allocations are none.
         replays: How many graphs were launched. Their operators are not counted.
         may_read_back: The names of the functions that may wait for the device, or None for all.
+        specializes: Whether each shape gets a program of its own, as on a card. That takes longer.
         programs, triton_calls: The row kernels and the envs that were launched, and the calls of Triton's kernels.
     """
 
@@ -107,7 +108,7 @@ class Gpu:
         self.order, self.sync_mode = np.random.default_rng(0) if shuffled else None, 0
         self.programs, self.triton_calls = set(), []
         self.operators, self.read_backs, self.replays = collections.Counter(), collections.Counter(), 0
-        self.may_read_back = None
+        self.may_read_back, self.specializes = None, False
         self.tape = None  # the operators of the graph that is being captured
         self.target = None  # whether the present call asks for its results on the device, if it says
         self.near_device = False  # whether any of the present call's arguments is there
@@ -144,6 +145,9 @@ class Gpu:
             self.tape.append(work)
         with _unwatched():
             work()
+
+    def load(self, source, known=()):
+        return threads.Program(ptx.specialized(source, known) if self.specializes else source)
 
     def launch_rows(self, program, words):
         self.programs.add(program)
@@ -346,7 +350,7 @@ def emulated_gpu(shuffled=True):
     functions["set_sync_debug_mode"] = functools.partial(setattr, gpu, "sync_mode")
     with (
         mock.patch.multiple(torch.cuda, **functions),
-        mock.patch.multiple(driver, load=threads.Program, launch=gpu.launch_rows),
+        mock.patch.multiple(driver, load=gpu.load, launch=gpu.launch_rows),
         mock.patch.object(checked, "launch", functools.partial(gpu.launch_triton, checked.launch)),
         _Calls(gpu),
         _Operators(gpu),

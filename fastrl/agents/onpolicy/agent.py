@@ -208,7 +208,7 @@ class OnPolicyAgent(Agent):
     def collect(self) -> Tensor:
         """Fills the rollout with steps of the present policy. Returns the totals of the episodes that ended."""
         self.phases.enter("act")
-        totals = self.env.episodes.gathered()[0].clone()
+        totals = self.env.episodes.totals()
         if not self.actor.critic:  # only whole episodes count, and none may have begun under an older policy
             self.rollout.begin_at(self.env.reset(), self.env.action_mask)
         elif self.options.stagger:
@@ -219,7 +219,7 @@ class OnPolicyAgent(Agent):
                     self.rollout.begin_at(obs, self.env.action_mask, chosen)
         self.rollout.wrap_around()
         self.collector.collect(self.actor.exploration(self.stream, *self.rollout.done.shape))
-        return self.env.episodes.gathered()[0] - totals
+        return self.env.episodes.totals() - totals
 
     def learn(self) -> None:
         """Updates the policy, the critic and the observation statistics from the rollout."""

@@ -9,6 +9,7 @@ from torch import Tensor
 from fastrl.backend.distributed import Ranks
 from fastrl.kernels import helper
 from fastrl.kernels.packed import pack
+from fastrl.kernels.rows import take_rows
 from fastrl.kernels.simd import aligned, copy_items, flat
 from fastrl.kernels.team import Task
 from fastrl.nets import gru_passes, mlp_passes, mlp_shares, optim, passes
@@ -116,7 +117,7 @@ class MinibatchSgd:
     def shuffled(self, inputs: Tensor) -> tuple[Tensor, Any]:
         """Returns a new order of the samples, and what the model reads of them in that order."""
         order = self.order(len(inputs))
-        return order, inputs[order]
+        return order, take_rows(inputs, order)
 
     def arrays(self, samples: int) -> SgdArrays:
         """Returns what a kernel needs for an epoch over this many samples, which it must begin at once."""

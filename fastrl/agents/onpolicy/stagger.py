@@ -23,12 +23,12 @@ def envs_to_restart(env: BatchedEnv, batch_length: int) -> Tensor:
     live = env.episodes.running, env.episodes.gathered()[1]
     xp: Any = torch if on_card(live) else np  # on arrays this small, numpy is several times faster than torch
     ages, lengths = (table[:, 1] for table in (live if xp is torch else as_arrays(live)))
-    ordered = ages[ages.argsort()]
+    ordered = ages.int().sort().values if xp is torch else np.sort(ages)
     sizes = (xp.searchsorted(ordered, ordered, side="right") - xp.searchsorted(ordered, ordered)) * (
         ordered >= batch_length
     )
     largest, longest = sizes.argmax()[None], lengths.max()
     length = xp.where(longest > 0, longest, env.time_limit or 0)
-    share = xp.ceil(len(ages) * batch_length / xp.maximum(ordered[largest], length).clip(min=1))
+    share = xp.ceil(len(ages) * batch_length / xp.maximum(length, ordered[largest]).clip(min=1))
     group = (ages == ordered[largest]) & (sizes[largest] > 1.5 * share) & (length > 0)
     return torch.asarray(group & (group.cumsum(0) <= share))
