@@ -31,7 +31,7 @@ from fastrl.backend import machine
 from fastrl.envs.source import find
 from fastrl.runs.config import resolve
 from fastrl.runs.files import replacing
-from fastrl.runs.policy import score
+from fastrl.runs.scoring import score
 
 RESULTS = Path(__file__).with_name("atari-results.jsonl")
 EPISODES, SEEDS, PONG_SCORE = 10, range(1, 4), 18

@@ -35,7 +35,7 @@ from fastrl.envs.source import EnvSource, find
 from fastrl.perf.cases import random_actions
 from fastrl.runs.evaluate import evaluate
 from fastrl.runs.files import replacing
-from fastrl.runs.policy import find_env, score
+from fastrl.runs.scoring import find_env, score
 
 RESULTS = Path(__file__).with_name("suite-results")
 FRESH_EPISODES = 50

@@ -1,9 +1,7 @@
-"""Saved policies: loading one, asking it for actions and values, and scoring it."""
+"""Saved policies: loading one, and asking it for actions and values."""
 
-import dataclasses
 import functools
 import os
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -16,22 +14,17 @@ from fastrl.agents.api import Actor, Agent
 from fastrl.agents.carried import CarriedState
 from fastrl.agents.registry import family, saved_agent
 from fastrl.backend import Backend
-from fastrl.backend.machine import pick_device, usable_cpus
+from fastrl.backend.machine import pick_device
 from fastrl.config import code, options
-from fastrl.config.run import RunOptions
 from fastrl.config.values import holds_code
 from fastrl.envs.observations import to_numpy
-from fastrl.envs.options import EnvOptions
-from fastrl.envs.source import EnvSource
 from fastrl.envs.spec import Spec
 from fastrl.envs.stacking import blank_stacks, stacked
 from fastrl.errors import UsageError
-from fastrl.runs import consent, policy_file
+from fastrl.runs import policy_file
 from fastrl.runs.actors import build_actor
-from fastrl.runs.config import check_given, evaluated_env, find_other
-from fastrl.runs.evaluate import MOST_ENVS, Episodes, evaluate, greedy, step_limit_of
-from fastrl.runs.schedule import CHEAP, cheap_episodes, costs_of, episodes_at_once
-from fastrl.runs.summary import describe_cut
+from fastrl.runs.config import check_given
+from fastrl.runs.evaluate import greedy
 from fastrl.seeding import Stream, derive
 
 
@@ -207,67 +200,3 @@ def _missing_function(name: str, where: object) -> Callable[..., Any]:
         raise UsageError(f"{where} was trained with its own {what}. Pass that function again: load(path, {name}=...).")
 
     return refuse
-
-
-def find_env(
-    policy: Policy, env: Any = None, env_kwargs: dict[str, Any] | None = None, info: tuple[str, ...] = ()
-) -> EnvSource:
-    """Returns `env`, or else the env on which the policy's run evaluated. `env_kwargs` join its saved arguments.
-
-    It reports the keys `info`, or else those of the run.
-    """
-    settings: dict[str, Any] = policy.settings | ({"info": info} if info else {})
-    if env is None:
-        env, kwargs = evaluated_env(settings)
-        if not holds_code(env):
-            consent.require_env(env, "env", "this run")
-    else:
-        kwargs = _saved_arguments(env, settings)
-    kwargs = kwargs | (env_kwargs or {})
-    if holds_code([env, kwargs]):
-        raise UsageError(
-            "The env of this run was made by Python code. Name it with --env module:Name and --env-kwargs, "
-            "or use the policy from Python, with fastrl.load."
-        )
-    env_options = dataclasses.replace(options.build(EnvOptions, settings), saved_layout=policy.spec.observations)
-    source = find_other(env, settings["backend"], kwargs, env_options, settings["env"])
-    if difference := policy.spec.difference(source.spec):
-        source.close()
-        raise UsageError(f"{source.spec.name} does not suit this policy: {difference}.")
-    return source
-
-
-def _saved_arguments(env: Any, settings: dict[str, Any]) -> dict[str, Any]:
-    """Returns the arguments that a run gave to the env of this name, for training or else for evaluation.
-
-    A name that the run does not know stands for its env that was Python code, if it had one.
-    """
-    saved = [(settings["env"], settings.get("env_kwargs") or {}), evaluated_env(settings)]
-    named = [kwargs for name, kwargs in saved if name == (code.reference_to(env) if isinstance(env, type) else env)]
-    return [*named, *(kwargs for name, kwargs in saved if holds_code(name)), {}][0]
-
-
-def score(policy: Policy, source: EnvSource, episodes: int | None, seed: int, threads: int | None = None) -> Episodes:
-    """Returns the outcomes of a policy's greedy episodes in an env. Without a number, it plays as many as are cheap."""
-    return score_actor(policy.actor, source, episodes, seed, threads, policy.settings.get("eval_step_limit"))
-
-
-def score_actor(
-    actor: Actor, source: EnvSource, episodes: int | None, seed: int, threads: int | None, step_limit: int | None = None
-) -> Episodes:
-    """Does the work of `score`. Which episodes are played depends on the env, the seed and their number alone."""
-    if not episodes and source.compiled and source.spec.kind == "vector":
-        episodes = RunOptions.max_eval_episodes
-    size = min(episodes_at_once(source, episodes or RunOptions.eval_episodes, may_add=not episodes), MOST_ENVS)
-    costs, played, more = costs_of(source, "", on_gpu=False), None, episodes or size
-    with source.make(size, derive(seed, "score"), threads=threads or usable_cpus(), allow_fewer=True) as env:
-        limit = step_limit_of(env, step_limit)
-        while more:
-            added = evaluate(actor, env, more, limit)
-            assert added
-            played = played.joined(added) if played else added
-            more = 0 if episodes else cheap_episodes(played, env, costs, CHEAP, RunOptions.max_eval_episodes)
-    assert played
-    if played.cut:
-        warnings.warn(describe_cut(played.cut, len(played.returns), limit), stacklevel=2)
-    return played

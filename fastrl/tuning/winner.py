@@ -4,6 +4,7 @@ import filecmp
 import json
 import shlex
 import shutil
+from contextlib import closing
 from typing import Any
 
 from fastrl.agents.registry import family, name_of
@@ -32,15 +33,9 @@ def install(home: RunFolder, leg: Leg, space: Space, threads: int | None) -> dic
     env, env_kwargs = evaluated_env({key: given.get(key) for key in ENVS})
     few = summary["eval_episodes"] < space.evaluation["eval_episodes"]  # The env is too slow for more.
     policy = load(source, agent=space.agent, **functions)
-    policy.settings |= {"env_kwargs": {}, "eval_env_kwargs": {}}  # or those for training could join `env_kwargs`
-    score = scoring.evaluate(
-        policy,
-        env,
-        env_kwargs=env_kwargs,
-        episodes=summary["eval_episodes"] if few else given.get("eval_episodes"),
-        seed=summary["seed"],
-        threads=threads,
-    )
+    episodes = summary["eval_episodes"] if few else given.get("eval_episodes")
+    with scoring.using_threads(threads) as threads, closing(scoring.source_for(policy, env, env_kwargs)) as envs:
+        score = scoring.figures(scoring.score(policy, envs, episodes, summary["seed"], threads))
     is_best = summary["best_eval_return"] == summary["eval_return"]
     for key in ("eval_return", "eval_return_se", "eval_info"):
         unscored = dict.fromkeys(score[key]) if key == "eval_info" else None

@@ -12,9 +12,10 @@ import torch
 from PIL import Image, ImageDraw, ImageFont
 
 from fastrl.envs.base import BatchedEnv
-from fastrl.runs import policy as saved
 from fastrl.runs.evaluate import greedy
 from fastrl.runs.files import output_path
+from fastrl.runs.policy import Policy, load
+from fastrl.runs.scoring import find_env
 from fastrl.seeding import derive
 from fastrl.views import video
 
@@ -32,7 +33,7 @@ class Moment:
     done: bool
 
 
-def moments(policy: saved.Policy, env: BatchedEnv) -> Iterator[Moment]:
+def moments(policy: Policy, env: BatchedEnv) -> Iterator[Moment]:
     """Yields the moments of one env, episode after episode, from each first observation to the last."""
     row = torch.zeros(1, dtype=torch.int64)
     for episode in itertools.count(1):
@@ -83,8 +84,8 @@ def play(
 ) -> list[Moment]:
     """Writes the episodes to `out`, shows them in a window, or both. Returns the last moment of each."""
     file = output_path(out, *video.WRITERS) if out else None
-    policy = saved.load(path, best=best, net=net, agent=agent)
-    source = saved.find_env(policy, env, env_kwargs)
+    policy = load(path, best=best, net=net, agent=agent)
+    source = find_env(policy, env, env_kwargs)
     rate = fps or source.fps
     last: dict[int, Moment] = {}
 

@@ -10,7 +10,6 @@ import fastrl
 from examples.signpost import Signpost
 from fastrl.cli import main
 from fastrl.errors import UsageError
-from fastrl.runs import policy as saved
 from tests.toys import MODES, Chain, Noise, agent_of, evolve, play, same_policy, torch_path, vector
 
 pytestmark = pytest.mark.slow  # the kernels of a memory take 20 s to compile
@@ -178,4 +177,4 @@ def test_it_learns_to_keep_a_cue(agent, steps):
     assert run.summary["reached_target"]
     policy = fastrl.load(run)
     assert play(policy, fastrl.to_gymnasium(Signpost, distance=3), 20) >= 0.9
-    assert saved.score(policy, saved.find_env(policy, Signpost, {"distance": 3}), 50, seed=1).returns.mean() >= 0.9
+    assert fastrl.evaluate(policy, Signpost, env_kwargs={"distance": 3}, episodes=50, seed=1)["eval_return"] >= 0.9

@@ -19,7 +19,7 @@ from fastrl import UsageError, make_envs
 from fastrl.envs.options import EnvOptions
 from fastrl.envs.source import find
 from fastrl.envs.standins import SAME_TASK, may_stand_in
-from fastrl.runs.policy import find_env
+from fastrl.runs.scoring import find_env
 from tests.toys import Counter
 
 BRIEF = {"steps": 32, "batch_steps": 32, "num_envs": 2, "eval_episodes": 2, "quiet": True}
