@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from fastrl.agents.api import Agent, Context
-from fastrl.backend import machine
 from fastrl.errors import Diverged, UsageError
 from fastrl.runs import archive, policy_file
 from fastrl.runs.average import WeightAverage
@@ -23,7 +22,6 @@ from fastrl.runs.files import replace_together
 from fastrl.runs.folder import BEST, CHECKPOINT, POLICY, SUMMARY
 from fastrl.runs.reports import Reports
 from fastrl.runs.slow_env import SlowEnvWatch
-from fastrl.runs.summary import describe_cut
 
 _FIRST_LOOK_SECONDS = 30.0  # of training, before a run that is still going says that it is not learning
 _GRACE_SHARE, _LEAST_GRACE_SECONDS = 0.05, 0.5  # past a budget of seconds, for the last iteration to end
@@ -49,7 +47,7 @@ class Loop:
         self._confirming_seconds = self._last_eval_seconds = 0.0  # the last evaluation's, besides its confirmation
         self._watch = Watch(agent, evaluator, from_scratch=not settings.run.init)
         self._next_look, self._warned = _FIRST_LOOK_SECONDS, set[str]()
-        self._diagnosis: tuple[str, str] | None = None  # the kind of trouble that the run ended in, and the message
+        self.diagnosis: tuple[str, str] | None = None  # the kind of trouble that the run ended in, and the message
         self._first_step, self._first_second = 0, 0.0  # where this process took over
 
     def interrupt(self) -> None:
@@ -60,7 +58,7 @@ class Loop:
         """Refuses a run that is over. One that was stopped in its last evaluation or before its summary is not."""
         steps = self.agent.env.steps
         closed = self._has_final_score() and (folder / SUMMARY).exists()
-        if closed and (self._spent() or self._reached_target()):
+        if closed and (self._spent() or self.reached_target()):
             raise AlreadyFinished(
                 f"{folder} has finished, at step {steps:,}. To go on, give a larger total --steps or "
                 "--seconds, or a higher --target-return."
@@ -86,7 +84,7 @@ class Loop:
                     raise
                 self.save(folder)
                 if self.stopped != "target":
-                    self._diagnosis = self._watch.finding(ended=True)
+                    self.diagnosis = self._watch.finding(ended=True)
             except Diverged as error:
                 self.stopped = "error"
                 replace_together(self._best_writer(folder))
@@ -125,10 +123,10 @@ class Loop:
                 self._watch.observe(self._metrics())
             if seconds >= self._next_look and not self.stopped:
                 self._next_look = 2 * seconds
-                self._warn_once(self._watch.finding(ended=False))
+                self.warn_once(self._watch.finding(ended=False))
             if reports.progress.due() or self.stopped:
                 latest = self.evaluator.latest
-                row = self._counters() | self._scores(latest) | self._metrics()
+                row = self.counters() | self._scores(latest) | self._metrics()
                 reports.progress.show(row | {"eval_return_se": latest.standard_error}, self._fraction())
             if not self.stopped and (steps >= next_save or seconds >= saved_at + config.checkpoint_seconds):
                 next_save = _after(steps, config.checkpoint_every)
@@ -155,7 +153,7 @@ class Loop:
             self._report(reports, metrics)
         promising = reaches(self.evaluator.latest.mean_return, self.config.target_return)
         if self.agent.env.steps and not self.stopped and (self._spent() or promising):
-            self.stopped = "target" if self._reached_target() else self._spent()
+            self.stopped = "target" if self.reached_target() else self._spent()
             if self.stopped != "target":
                 self._finish()
 
@@ -185,7 +183,7 @@ class Loop:
             self.stopped = "signal"
             return
         self._owed = None
-        if self._reached_target():
+        if self.reached_target():
             self.stopped = "target"
 
     def _finish(self) -> None:
@@ -195,7 +193,7 @@ class Loop:
         with self.clock.counting("eval"), self._average.applied():
             completed = self.evaluator.finish(lambda: self._signalled, self._eval_budget)
         self._last_eval_seconds = self.clock.seconds("eval") - before
-        self.stopped = "signal" if not completed else "target" if self._reached_target() else self.stopped
+        self.stopped = "signal" if not completed else "target" if self.reached_target() else self.stopped
 
     def _eval_budget(self) -> EvalBudget | None:
         """A run that the clock has ended also evaluates by the clock, unless the user has set the episodes."""
@@ -214,7 +212,7 @@ class Loop:
     def _report(self, reports: Reports, metrics: dict[str, float]) -> None:
         latest = self.evaluator.latest
         scores = self._scores(latest if latest.steps == self.agent.env.steps else Score())
-        row = self._counters() | scores | metrics
+        row = self.counters() | scores | metrics
         self._watch.observe(metrics)
         reports.add(row)
         if self._owed is None:  # otherwise a resumed run replaces this row by one with its evaluation
@@ -223,23 +221,11 @@ class Loop:
             self.stopped = "callback"
             self._finish()
 
-    def _warn_once(self, finding: tuple[str, str] | None) -> None:
+    def warn_once(self, finding: tuple[str, str] | None) -> None:
+        """Warns of a kind of trouble with its message, unless the run has warned of that kind before."""
         if finding and finding[0] not in self._warned:
             self._warned.add(finding[0])
             warnings.warn(finding[1], stacklevel=2)
-
-    def warn_about_result(self) -> None:
-        """Call it when the run's files are complete, since a warning may have been made an error."""
-        if not self.agent.updates and self.stopped in ("steps", "seconds"):
-            message = f"the budget ended after {self.agent.env.steps:,} steps, before the first update"
-            self._warn_once(("no update", f"Nothing was learned: {message}. Give more --{self.stopped}."))
-        latest = self.evaluator.latest
-        if latest.final and not latest.episodes:
-            message = "The run has no score, as its evaluation would have taken far longer than --seconds allows for."
-            self._warn_once(("no score", f"{message} `fastrl eval` scores the saved policy."))
-        elif latest.final and latest.cut:
-            self._warn_once(("cut", describe_cut(latest.cut, latest.episodes, self.evaluator.schedule.step_limit)))
-        self._warn_once(self._diagnosis)
 
     def _going_on(self) -> bool:
         """Any rank can stop them all, and the others only do so on a signal."""
@@ -260,7 +246,8 @@ class Loop:
             return "steps"
         return "seconds" if self._out_of_time() else None
 
-    def _reached_target(self) -> bool:
+    def reached_target(self) -> bool:
+        """Returns whether fresh episodes have confirmed the target for the present policy."""
         return self._has_final_score() and reaches(self.evaluator.latest.confirmed, self.config.target_return)
 
     def _fraction(self) -> float | None:
@@ -268,7 +255,8 @@ class Loop:
         shares = [min(1.0, used / budget) for used, budget in spent if budget]
         return 1.0 if self.stopped == "target" else max(shares, default=None)
 
-    def _counters(self) -> dict[str, float]:
+    def counters(self) -> dict[str, float]:
+        """Returns the first columns of a report."""
         steps, seconds = self.agent.env.steps, self.clock.seconds("train")
         speed = (steps - self._first_step) / max(seconds - self._first_second, 1e-9)
         return {"env_steps": steps, "updates": self.agent.updates, "train_seconds": seconds, "steps_per_second": speed}
@@ -284,36 +272,10 @@ class Loop:
             metrics = self.agent.env.episodes.metrics() | metrics
         return {name: x if type(x) in (int, float) else _number(x) for name, x in metrics.items()}
 
-    def summary(self) -> dict[str, Any]:
-        """Returns what summary.json holds."""
-        latest, best = self.evaluator.latest, self.evaluator.best if self.evaluator.best.final else Score()
-        keys = self.settings.env_options.info
-        return {
-            "agent": self.settings.agent,
-            "env": self.settings.source.spec.name,
-            "seed": self.config.seed,
-            **self._counters(),
-            "startup_seconds": self.clock.seconds("startup"),
-            "eval_seconds": self.clock.seconds("eval"),
-            "final_eval_seconds": self._last_eval_seconds + self._confirming_seconds,
-            "eval_episodes": latest.episodes if latest.steps >= 0 else 0,
-            "eval_return": _or_none(latest.mean_return),
-            "eval_return_se": _or_none(latest.standard_error),
-            "eval_cut_episodes": latest.cut,
-            "eval_info": {key: _or_none(latest.info.get(key, math.nan)) for key in keys},
-            "best_eval_return": _or_none(best.mean_return),
-            "best_eval_return_se": _or_none(best.standard_error),
-            "best_eval_info": {key: _or_none(best.info.get(key, math.nan)) for key in keys},
-            "reached_target": self._reached_target(),
-            "stopped_by": self.stopped,
-            "diagnosis": self._diagnosis and self._diagnosis[1],
-            "backend": self.config.backend,
-            "device": self.context.backend.device.type,
-            "precision": self.agent.precision,
-            "threads": self.context.backend.threads,
-            "ranks": self.context.ranks.size,
-            "versions": machine.versions(),
-        }
+    @property
+    def final_eval_seconds(self) -> float:
+        """The time of the last evaluation, and of all that confirmed a target."""
+        return self._last_eval_seconds + self._confirming_seconds
 
     def save(self, folder: Path) -> None:
         """Writes the policies and the checkpoint, which goes last so that the others are never older than it is."""
@@ -372,8 +334,3 @@ def _after(steps: int, period: int) -> float:
 
 def _number(value: Any) -> float:
     return math.nan if value is None else float(value.item() if hasattr(value, "item") else value)
-
-
-def _or_none(value: float) -> float | None:
-    """JSON has no NaN and no infinity."""
-    return value if math.isfinite(value) else None

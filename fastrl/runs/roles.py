@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from fastrl.backend.distributed import Ranks
 from fastrl.config import options
 from fastrl.errors import RunError, UsageError
-from fastrl.runs import consent, curve, folder, policy_file, resuming, signals, warm_start
+from fastrl.runs import consent, curve, folder, outcome, policy_file, resuming, signals, warm_start
 from fastrl.runs.build import build
 from fastrl.runs.clock import Clock
 from fastrl.runs.config import SHARED, Settings
@@ -60,13 +60,13 @@ def lead(settings: Settings, ranks: Ranks, clock: Clock, callback: Callback | No
                     loop.run(home.path, Reports(home.path, metrics, events, progress, callback))
             except RunError:
                 with contextlib.suppress(RunError):
-                    home.write_summary(loop.summary())
+                    home.write_summary(outcome.summary(loop))
                 raise
             curve.draw_run(home.path, settings.table(), settings.source.spec.name)
-            summary = loop.summary()
+            summary = outcome.summary(loop)
             home.write_summary(summary)
     ranks.from_leader((home.path, summary))
-    loop.warn_about_result()
+    outcome.warn(loop)
     return Ending(home.path, summary, caught)
 
 
