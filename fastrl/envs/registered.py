@@ -11,11 +11,12 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 
 from fastrl.backend import CPU
+from fastrl.envs import masks
 from fastrl.envs.compiled import CompiledEnv, defines, instantiate, scalar_fields
 from fastrl.envs.compiler.driver import STEP
 from fastrl.envs.native import NativeEnv
 from fastrl.envs.options import EnvOptions
-from fastrl.envs.spec import Spec, can_mask
+from fastrl.envs.spec import Spec
 from fastrl.envs.tasks import TASKS
 from fastrl.errors import UsageError
 
@@ -70,7 +71,7 @@ class GymnasiumView(gymnasium.Env):
         self.metadata, self.render_mode = {"render_modes": modes, "render_fps": env.render_fps}, render_mode
         self.observation_space, self.action_space = env.observation_space, env.action_space
         self._settings = env, name, render_mode, uncompiled
-        self._masked = defines(env, "action_mask") and can_mask(env.action_space)
+        self._masked = defines(env, "action_mask") and masks.can_mask(env.action_space)
         info = () if type(env) in TASKS.values() else tuple(scalar_fields(env))
         self.native = _batch(env, name, 1, EnvOptions(action_mask=self._masked, info=info, uncompiled=uncompiled))
         self._seeded = self._playing = False

@@ -15,7 +15,7 @@ from fastrl.backend import Backend, machine
 from fastrl.config import code
 from fastrl.config import options as known_options
 from fastrl.config.run import RunOptions
-from fastrl.envs import standins
+from fastrl.envs import masks, standins
 from fastrl.envs.adapters import pool
 from fastrl.envs.adapters.factory import GymnasiumSource, size_argument
 from fastrl.envs.base import BatchedEnv, EnvSource, Request, shortest
@@ -26,7 +26,7 @@ from fastrl.envs.compiler.rows import Rows
 from fastrl.envs.native import NativeEnv
 from fastrl.envs.options import EnvOptions
 from fastrl.envs.registered import to_gymnasium
-from fastrl.envs.spec import Spec, can_mask
+from fastrl.envs.spec import Spec
 from fastrl.envs.tasks import TASKS
 from fastrl.errors import UsageError, suggest
 
@@ -82,7 +82,7 @@ class CompiledSource(EnvSource):
 
     def __init__(self, name: str, kind: type[CompiledEnv], kwargs: dict[str, Any], options: EnvOptions) -> None:
         self.env = env = instantiate(kind, kwargs)
-        if options.action_mask is None and defines(env, "action_mask") and not can_mask(env.action_space):
+        if options.action_mask is None and defines(env, "action_mask") and not masks.can_mask(env.action_space):
             raise mistake(kind, "a mask needs discrete actions. Remove action_mask, or use --no-action-mask.")
         options = options.given_mask(defines(env, "action_mask"))
         super().__init__(Spec.of(name, env.observation_space, env.action_space, options=options), options)

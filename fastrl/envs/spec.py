@@ -6,7 +6,6 @@ Agents see float32 arrays, or uint8 images with channels first. They give indice
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -227,41 +226,6 @@ class Spec:
         """Returns the part of an encoded batch that can hold a NaN."""
         return encoded.view(np.float32)[:, : self.vector_size] if self.image_shapes else encoded
 
-    def mask_in(self, raw: Any) -> Any:
-        """Returns the action masks that a raw batch of Dict observations holds, or None."""
-        return raw.get(MASK_KEY) if isinstance(raw, Mapping) else None
-
-    def encode_mask(self, masks: Any, rows: int, check: bool = True) -> np.ndarray:
-        """Returns raw masks as a new bool array [rows, action_size]. With `check`, each must allow some action.
-
-        The mask of a MultiDiscrete action is flat, or has a mask for each part. A tuple holds a batch for each part.
-        """
-        try:
-            by_part = isinstance(masks, tuple) and all(getattr(part, "ndim", 0) == 2 for part in masks)
-            flat = _flat_numbers(np.hstack([layouts.to_numpy(part) for part in masks]) if by_part else masks)
-        except (TypeError, ValueError):
-            raise UsageError(f"An action mask holds True and False, or 1 and 0, not {str(masks)[:80]}.") from None
-        turned = getattr(masks, "ndim", 1) > 1 and rows > 1 and len(masks) != rows
-        if flat.size != rows * self.action_size or turned:
-            given = tuple(getattr(masks, "shape", flat.shape))
-            raise UsageError(f"{self.name} needs action masks of shape {(rows, self.action_size)}, not {given}.")
-        mask = flat.astype(bool).reshape(rows, self.action_size)
-        if flat.dtype != bool and (mask.ravel() != flat).any():
-            raise UsageError(f"An action mask holds True and False, or 1 and 0, not {np.unique(flat)[:8]}.")
-        if check and (stuck := self.no_legal_action(mask)).any():
-            raise UsageError(f"Row {stuck.argmax()} of the action mask allows no action.")
-        return mask
-
-    def intersect_masks(self, masks: list[Any], rows: int) -> np.ndarray:
-        """Returns a new bool array [rows, action_size] of the actions that all these raw masks allow."""
-        return functools.reduce(np.logical_and, [self.encode_mask(mask, rows, check=False) for mask in masks])
-
-    def no_legal_action(self, mask: np.ndarray) -> Any:
-        """Takes masks [N, action_size]. Returns [N], True where some part of the action has no legal choice."""
-        if self.discrete:
-            return ~mask.any(axis=1)
-        return ~np.logical_or.reduceat(mask, np.cumsum([0, *self.action_groups[:-1]]), axis=1).all(axis=1)
-
     def decode(self, actions: np.ndarray, rows: int) -> np.ndarray:
         """Returns an agent's actions as the env takes them. Bad ones stop here, because envpool crashes on them."""
         shape = (rows,) if self.discrete else (rows, self.action_width)
@@ -282,11 +246,6 @@ class Spec:
         return actions.astype(self.actions["dtype"], copy=False).reshape(rows, *self.actions["shape"])
 
 
-def can_mask(action_space: Any) -> bool:
-    """Returns whether the actions of a space are choices, which a mask can rule out."""
-    return isinstance(action_space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary)
-
-
 def _describe_actions(name: str, space: Any) -> dict[str, Any]:
     if isinstance(space, spaces.Discrete):
         return {"count": int(space.n), "start": int(space.start)}
@@ -302,17 +261,6 @@ def _describe_actions(name: str, space: Any) -> dict[str, Any]:
             f"{name} has {what} actions; fastrl takes Discrete, MultiDiscrete, MultiBinary and floating-point Box."
         )
     return values | {"shape": [int(side) for side in space.shape], "dtype": str(space.dtype)}
-
-
-def _flat_numbers(value: Any) -> np.ndarray:
-    """Returns all the numbers of an array, or of nested sequences of arrays of any lengths."""
-    nested = isinstance(value, list | tuple) and len(value) and not np.isscalar(value[0])
-    if nested or getattr(value, "dtype", None) == np.dtype(object):
-        return np.concatenate([_flat_numbers(item) for item in value])
-    array = layouts.to_numpy(value)
-    if array.dtype.kind not in "biuf":
-        raise TypeError(array.dtype)
-    return array.ravel()
 
 
 def _difference(old: Any, new: Any, key: str = "", ignored: tuple[str, ...] = ()) -> str:

@@ -17,6 +17,7 @@ from fastrl.backend import Backend
 from fastrl.backend.machine import pick_device
 from fastrl.config import code, options
 from fastrl.config.values import holds_code
+from fastrl.envs import masks
 from fastrl.envs.observations import to_numpy
 from fastrl.envs.spec import Spec
 from fastrl.envs.stacking import blank_stacks, stacked
@@ -105,7 +106,7 @@ class Policy:
             raise UsageError("The observations hold a NaN or an infinity.")
         rows, mask = len(encoded), None
         if action_mask is None and spec.masked:
-            action_mask = spec.mask_in(raw)
+            action_mask = masks.in_observation(raw)
         if not rows:  # a network may not take an empty batch, so one blank row stands in to give the shape
             encoded = np.zeros((1, *spec.shape), encoded.dtype)
         elif action_mask is not None:
@@ -113,7 +114,7 @@ class Policy:
                 raise UsageError("An action mask needs discrete actions, and this policy's are continuous.")
             if not self._takes_masks:
                 raise UsageError(f"{self.settings['agent']} does not use action masks.")
-            mask = torch.tensor(spec.encode_mask(action_mask, rows), device=self._device)
+            mask = torch.tensor(masks.encode(spec, action_mask, rows), device=self._device)
         elif spec.masked and acting:
             raise UsageError(
                 "This policy was trained with action masks, so it needs one: act(obs, info['action_mask'])."

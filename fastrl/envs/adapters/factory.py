@@ -10,7 +10,8 @@ from typing import Any
 import gymnasium
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
-from fastrl.envs.adapters import conventions, masks, normalizers
+from fastrl.envs import masks
+from fastrl.envs.adapters import conventions, normalizers
 from fastrl.envs.adapters.groups import Group, LocalGroup, ProcessGroup
 from fastrl.envs.adapters.host import HostEnv, fault_of, unpacked
 from fastrl.envs.adapters.instance import Instance, layers
@@ -21,7 +22,7 @@ from fastrl.envs.base import BatchedEnv, EnvSource, OnlyOneInstance, Request, ch
 from fastrl.envs.compiled import CompiledEnv
 from fastrl.envs.notices import Notices
 from fastrl.envs.options import EnvOptions
-from fastrl.envs.spec import MASK_KEY, Spec, can_mask
+from fastrl.envs.spec import MASK_KEY, Spec
 from fastrl.errors import RunError, UsageError
 from fastrl.seeding import seeds
 
@@ -85,7 +86,7 @@ class GymnasiumSource(EnvSource):
         Spec.of(name, spaces[0], spaces[1])  # refuses a space that we cannot take before the env has to work
         adapted = self.batched and type(env) is not SyncVectorEnv
         probed = env.envs[0] if type(env) is SyncVectorEnv else env
-        seek_mask = options.action_mask is None and can_mask(spaces[1])
+        seek_mask = options.action_mask is None and masks.can_mask(spaces[1])
         first_reset = seek_mask or (adapted and not isinstance(env, SyncVectorEnv | AsyncVectorEnv))
         obs, info = self._first_reset(probed) if first_reset else (None, None)
         found = masks.given(obs, info) if seek_mask else []
@@ -93,7 +94,7 @@ class GymnasiumSource(EnvSource):
         super().__init__(Spec.of(name, spaces[0], spaces[1], stack, options), options, notices)
         try:
             for mask in found:
-                self.spec.encode_mask(mask, conventions.attribute(env, "num_envs") if adapted else 1, check=False)
+                masks.encode(self.spec, mask, conventions.attribute(env, "num_envs") if adapted else 1, check=False)
         except UsageError as error:
             raise UsageError(f"{error} To train without the env's mask, use --no-action-mask.") from None
         if adapted:
@@ -229,7 +230,7 @@ class _Careful(gymnasium.Wrapper):
         if not found:
             return info
         others = {key: value for key, value in info.items() if key not in masks.INFO_KEYS}
-        return others | {MASK_KEY: self._spec.intersect_masks(found, 1)[0]}
+        return others | {MASK_KEY: masks.intersect(self._spec, found, 1)[0]}
 
     def reset(self, **arguments: Any) -> Any:
         obs, info = self.env.reset(**arguments)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fastrl.backend import CPU, Backend
 from fastrl.backend.transfer import download, upload
+from fastrl.envs import masks
 from fastrl.envs.base import BatchedEnv, EnvSource, Request, RowStep, Step
 from fastrl.errors import Diverged, RunError, UsageError
 from fastrl.seeding import derive
@@ -122,7 +123,7 @@ class HostEnv(BatchedEnv):
         return obs
 
     def _no_legal_action(self, mask: Any) -> Any:
-        return self.spec.no_legal_action(mask)
+        return masks.no_legal_action(self.spec, mask)
 
     def _playable(self, mask: Any, over: Any = None, rows: np.ndarray | None = None) -> Any:
         """Returns masks that an agent can act on. Only an env whose episode is `over` may allow nothing."""

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
+from fastrl.envs import masks
 from fastrl.envs import observations as layouts
-from fastrl.envs.adapters import infos, masks
+from fastrl.envs.adapters import infos
 from fastrl.envs.adapters.host import View, unpacked
 from fastrl.envs.options import EnvOptions
 from fastrl.envs.spec import Spec
@@ -91,4 +92,4 @@ class Instance:
             return View(copy, np.zeros(spec.action_size, bool) if terminated else None)
         if len(found) == 1 and type(mask := found[0]) is np.ndarray and mask.shape == (spec.action_size,):
             return View(copy, mask.copy())  # its values are checked with the batch's
-        return View(copy, spec.intersect_masks(found, 1)[0])
+        return View(copy, masks.intersect(spec, found, 1)[0])

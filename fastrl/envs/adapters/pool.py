@@ -23,11 +23,12 @@ from gymnasium import spaces
 from torch import Tensor
 
 from fastrl.backend.transfer import download
-from fastrl.envs.adapters import infos, masks
+from fastrl.envs import masks
+from fastrl.envs.adapters import infos
 from fastrl.envs.adapters.host import HostEnv, View, replaced
 from fastrl.envs.base import BatchedEnv, EnvSource, Request, RowStep, Step, checked_limit, shortest
 from fastrl.envs.options import EnvOptions
-from fastrl.envs.spec import MASK_KEY, Spec, can_mask
+from fastrl.envs.spec import MASK_KEY, Spec
 from fastrl.envs.standins import SAME_TASK
 from fastrl.errors import UsageError
 from fastrl.seeding import derive, seeds
@@ -105,7 +106,7 @@ class PoolSource(EnvSource):
         stack = found.config.stack_num if hasattr(found.config, "noop_max") else 1
         places = [f"obs:{MASK_KEY}", *(f"info:{key}" for key in masks.INFO_KEYS)]
         has_mask = any(place in found.state_array_spec for place in places)
-        options = options.given_mask(has_mask and can_mask(actions))
+        options = options.given_mask(has_mask and masks.can_mask(actions))
         super().__init__(Spec.of(name, observations, actions, stack, options), options)
         if options.action_mask and not has_mask:
             others = [known for known in gymnasium.registry if known.partition("-v")[0] == name.partition("-v")[0]]
@@ -199,7 +200,7 @@ class PoolEnv(HostEnv):
     def _read(self, raw: Any, info: dict[str, Any], rows: np.ndarray | None = None) -> View:
         as_tuple = isinstance(raw, np.ndarray) and self.spec.observations["type"] == "parts"
         obs = self._encode(raw.T if as_tuple else raw, rows)
-        return View(obs, self.spec.intersect_masks(masks.given(raw, info), len(obs)) if self.spec.masked else None)
+        return View(obs, masks.intersect(self.spec, masks.given(raw, info), len(obs)) if self.spec.masked else None)
 
     def _done(self, terminated: np.ndarray, truncated: np.ndarray, info: dict[str, Any]) -> np.ndarray:
         done = terminated | truncated

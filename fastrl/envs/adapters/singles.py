@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from fastrl.backend.transfer import download
+from fastrl.envs import masks
 from fastrl.envs import observations as layouts
 from fastrl.envs.adapters.groups import Group
 from fastrl.envs.adapters.host import HostEnv, View, replaced
@@ -33,8 +34,8 @@ class GymnasiumEnv(HostEnv):
         if not self.spec.masked:
             return View(obs)
         nothing = np.zeros(self.spec.action_size, bool)
-        masks = np.array([nothing if view.mask is None else view.mask for view in views])
-        return View(obs, self.spec.encode_mask(masks, len(views), check=False))
+        rows = np.array([nothing if view.mask is None else view.mask for view in views])
+        return View(obs, masks.encode(self.spec, rows, len(views), check=False))
 
     def reset(self, same_seed: int = 1, again: bool = False) -> Tensor:
         each = seeds(self._reset_seed(again), "envs", self.num_envs)[np.arange(self.num_envs) // same_seed]

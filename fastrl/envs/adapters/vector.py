@@ -12,8 +12,9 @@ from torch import Tensor
 
 from fastrl.backend import CPU, Backend
 from fastrl.backend.transfer import upload
+from fastrl.envs import masks
 from fastrl.envs import observations as layouts
-from fastrl.envs.adapters import infos, masks
+from fastrl.envs.adapters import infos
 from fastrl.envs.adapters.conventions import Conventions, is_per_env, of_single_envs
 from fastrl.envs.adapters.host import HostEnv, View, replaced, unpacked
 from fastrl.envs.adapters.instance import layers
@@ -62,7 +63,7 @@ class VectorAdapter(HostEnv):
         return obs.copy() if self.spec.observations["type"] == "box" else obs
 
     def _copy_mask(self, raw: Any, count: int) -> Any:
-        return self.spec.encode_mask(raw, count, check=False)
+        return masks.encode(self.spec, raw, count, check=False)
 
     def _where(self, flags: Any) -> Any:
         """Returns the numbers of the envs whose flags are set."""
