@@ -36,6 +36,11 @@ class Step(NamedTuple):
     final_action_mask: Tensor | None = None  # the same at `final_obs`, where done
 
 
+def downloaded(step: Step) -> Step:
+    """Returns a step with its tensors in host memory."""
+    return Step._make(None if part is None else part.cpu() for part in step)
+
+
 class StepArrays(NamedTuple):
     """A `Step` as kernels take it, with flat observations. An array with no items stands for None."""
 
@@ -147,7 +152,7 @@ class BatchedEnv(ABC):
 
     def on_host(self, step: Step) -> Step:
         """Returns the latest step in host memory."""
-        return Step._make(None if part is None else part.cpu() for part in step)
+        return downloaded(step)
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the counters and, where the backend can give them, the episodes under way."""

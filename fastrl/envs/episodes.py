@@ -92,9 +92,7 @@ class EpisodeLog:
         mean_return, mean_length = recent.mean(0).tolist() if len(recent) else (math.nan, math.nan)
         metrics = {"episodes": int(self._totals[0]), "return_mean": mean_return, "length_mean": mean_length}
         for column, key in enumerate(self.info_keys):
-            values = self._info_ring[:, column].cpu().numpy()
-            known = values[~np.isnan(values)]
-            metrics[f"info/{key}"] = float(known.mean()) if len(known) else math.nan
+            metrics[f"info/{key}"] = mean_of_known(self._info_ring[:, column].cpu().numpy())
         return metrics
 
     def state_dict(self) -> dict[str, Tensor]:
@@ -106,6 +104,12 @@ class EpisodeLog:
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
         for name, tensor in self.state_dict().items():
             tensor.copy_(state[name])
+
+
+def mean_of_known(values: np.ndarray) -> float:
+    """Returns the mean of the values that are not NaN, or NaN if there are none."""
+    known = values[~np.isnan(values)]
+    return float(known.mean()) if len(known) else math.nan
 
 
 def _append(ring: Tensor, count: Tensor, entries: Tensor, real: Tensor) -> None:

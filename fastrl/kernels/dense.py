@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastrl.backend import Backend
 from fastrl.kernels import fast_kernel, helper, inline, lean_kernel
-from fastrl.kernels.simd import NARROW, WIDE, add_scaled, load, nonzero_lanes, store, sum_lanes
+from fastrl.kernels.simd import NARROW, WIDE, add_scaled, load, nonzero_lanes, store, sum_lanes, view
 from fastrl.kernels.tiles import product_tile, transpose_tile
 
 ACTIVATIONS = ("relu", "tanh", "selu")  # kernels take an index into this, or -1 for none
@@ -20,6 +20,12 @@ _WIDE_ROWS = 4 if WIDE == 64 else 6  # so that a tile's sums fill most of the re
 _NARROW_ROWS = 8  # enough independent sums to hide the latency of an addition
 _wide_tile, _narrow_tile = product_tile(_WIDE_ROWS, WIDE), product_tile(_NARROW_ROWS, NARROW)
 _row_tile = product_tile(1, WIDE)
+
+
+@inline
+def matrix_at(array: np.ndarray, offset: int, rows: int, columns: int) -> np.ndarray:
+    """Returns the matrix whose rows lie one after the other in an array's memory, from an offset."""
+    return view(array, offset, rows, columns, columns, 1)
 
 
 @lean_kernel

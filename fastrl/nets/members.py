@@ -11,9 +11,9 @@ from numpy import float32 as f32
 from numpy import ndarray
 
 from fastrl.kernels import helper, inline, lean_kernel, packed
-from fastrl.kernels.dense import activate
+from fastrl.kernels.dense import activate, matrix_at
 from fastrl.kernels.rows import as_arrays
-from fastrl.kernels.simd import NARROW, add_scaled, aligned, copy, flat, load, sum_lanes, view
+from fastrl.kernels.simd import NARROW, add_scaled, aligned, copy, flat, load, sum_lanes
 from fastrl.kernels.tiles import row_tile
 from fastrl.nets import actions as action_kernels
 from fastrl.nets import gru_kernels, mlp_passes
@@ -126,22 +126,17 @@ def _is_narrow(inputs: int, outputs: int) -> bool:
     return 8 * outputs <= inputs and inputs % NARROW == 0
 
 
-@inline
-def _matrix(array: ndarray, offset: int, rows: int, columns: int) -> ndarray:
-    return view(array, offset, rows, columns, columns, 1)
-
-
 @helper
 def _noise_product(y: ndarray, x: ndarray, noise: ndarray, offset: int, rows: int) -> None:
-    _affine(y, x, _matrix(noise, offset, rows, y.shape[1]))
+    _affine(y, x, matrix_at(noise, offset, rows, y.shape[1]))
 
 
 @helper
 def _ends(actor: ActorArrays, room: Room, index: int, slot: int) -> tuple[ndarray, ndarray]:
     """Returns a slot's inputs to a layer and its outputs, each as one row."""
     inputs, outputs, stride = actor.layers[index, INPUTS], actor.layers[index, OUTPUTS], room.scratch.shape[1]
-    x = _matrix(room.scratch, actor.layers[index, SOURCE] * stride + slot * inputs, 1, inputs)
-    return x, _matrix(room.scratch, actor.layers[index, TARGET] * stride + slot * outputs, 1, outputs)
+    x = matrix_at(room.scratch, actor.layers[index, SOURCE] * stride + slot * inputs, 1, inputs)
+    return x, matrix_at(room.scratch, actor.layers[index, TARGET] * stride + slot * outputs, 1, outputs)
 
 
 @helper
@@ -150,9 +145,9 @@ def _layer(actor: ActorArrays, room: Room, index: int, slot: int) -> None:
     (x, y), weights = _ends(actor, room, index, slot), room.weights
     inputs, outputs, at = x.shape[1], y.shape[1], slot * weights.shape[1] + actor.layers[index, OFFSET]
     if room.own_weights and _is_narrow(inputs, outputs):
-        _dots(y, x, _matrix(weights, at, outputs, inputs), _matrix(weights, at + inputs * outputs, 1, outputs))
+        _dots(y, x, matrix_at(weights, at, outputs, inputs), matrix_at(weights, at + inputs * outputs, 1, outputs))
     else:
-        _affine(y, flat(x), _matrix(weights, at, inputs + 1, outputs))
+        _affine(y, flat(x), matrix_at(weights, at, inputs + 1, outputs))
 
 
 @helper
@@ -160,9 +155,9 @@ def _add_noise(actor: ActorArrays, room: Room, index: int, slot: int, noise: nda
     """Adds `scale * x @ E` to a layer's outputs, where E is its noise, or A B / sqrt(noise_rank)."""
     (inputs, y), scratch, noise_rank = _ends(actor, room, index, slot), room.scratch, actor.noise_rank
     x, offset, rows, outputs = flat(inputs), actor.layers[index, NOISE_OFFSET], inputs.shape[1] + 1, y.shape[1]
-    change = _matrix(scratch, _NOISE_ROW * scratch.shape[1], 1, outputs)
+    change = matrix_at(scratch, _NOISE_ROW * scratch.shape[1], 1, outputs)
     if noise_rank:
-        thin = _matrix(scratch, _THIN_ROW * scratch.shape[1], 1, noise_rank)
+        thin = matrix_at(scratch, _THIN_ROW * scratch.shape[1], 1, noise_rank)
         _noise_product(thin, x, noise, offset, rows)
         _noise_product(change, flat(thin), noise, offset + rows * noise_rank, noise_rank)
         scale /= np.sqrt(f32(noise_rank))
@@ -196,7 +191,7 @@ def pack(actor: ActorArrays, room: Room, slot: int, noise: ndarray, scale: f32) 
 def observe(actor: ActorArrays, room: Room, slot: int, obs: ndarray, row: int, sums: ndarray, at: int) -> None:
     """Normalises `obs[row]` into a slot's inputs. Unless `sums` is empty, `sums[at]` gathers the statistics."""
     size, clip = obs.shape[1], f32(actor.clip)
-    x = flat(_matrix(room.scratch, slot * size, 1, size))
+    x = flat(matrix_at(room.scratch, slot * size, 1, size))
     for i in range(size):
         x[i] = f32(obs[np.uint64(row), i]) * actor.unit[i]
     add_sums(sums[np.uint64(at)], x, actor.mean, f32(1))
@@ -208,7 +203,7 @@ def observe(actor: ActorArrays, room: Room, slot: int, obs: ndarray, row: int, s
 def state(actor: ActorArrays, room: Room, slot: int) -> ndarray:
     """Returns the state of a slot's memory, which is empty without one."""
     size = actor.layers[FROM_STATE, INPUTS] if actor.head else 0
-    return flat(_matrix(room.scratch, _STATE_ROW * room.scratch.shape[1] + slot * size, 1, size))
+    return flat(matrix_at(room.scratch, _STATE_ROW * room.scratch.shape[1] + slot * size, 1, size))
 
 
 @helper
@@ -236,7 +231,7 @@ def forward(actor: ActorArrays, room: Room, first: int, last: int, noise: ndarra
                 _remember(actor, room, slot)
         if actor.head <= index < len(actor.layers) - 1:
             y = _ends(actor, room, index, first)[1]
-            activate(flat(_matrix(y, 0, last - first, y.shape[1])), actor.activation)
+            activate(flat(matrix_at(y, 0, last - first, y.shape[1])), actor.activation)
 
 
 @helper

@@ -16,6 +16,7 @@ from fastrl.kernels.dense import (
     add_dots,
     is_sparse,
     matmul,
+    matrix_at,
     scale_by_slope,
     sparse_matmul,
     transpose,
@@ -66,11 +67,6 @@ def _affine(y: ndarray, x: ndarray, params: ndarray, layer: ndarray, thin: ndarr
             matmul(out, base, own, weight)
 
 
-@inline
-def _block(array: ndarray, offset: int, rows: int, columns: int) -> ndarray:
-    return view(array, offset, rows, columns, columns, 1)
-
-
 @helper
 def forward(net: Net, space: Workspace, x: ndarray, out: ndarray) -> None:
     """Sets `out` to the outputs for `x`. If the tape has room for all rows, it records them for the other passes."""
@@ -81,10 +77,10 @@ def forward(net: Net, space: Workspace, x: ndarray, out: ndarray) -> None:
         at = first * space.tape.shape[1] if len(x) <= len(space.tape) else 0
         for index in range(len(layers)):
             last, width = index == len(layers) - 1, layers[index, WIDTH]
-            y = _block(out, first * width, rows, width) if last else _block(space.tape, at, rows, width)
+            y = matrix_at(out, first * width, rows, width) if last else matrix_at(space.tape, at, rows, width)
             _affine(y, h, params, layers[index], space.thin, np.int64(0))
             if activation[index] == NORMED_RELU:
-                dense.normed_relu(flat(y), flat(_block(space.centred, at, rows, width)), rows)
+                dense.normed_relu(flat(y), flat(matrix_at(space.centred, at, rows, width)), rows)
             elif not last:
                 activate(flat(y), activation[index])
             h, at = y, at + y.size
@@ -117,7 +113,7 @@ def _add_gradient(grad: ndarray, h: ndarray, upstream: ndarray, layer: ndarray, 
             continue
         columns = view(own, 0, inputs, rows, 1, splits * inputs)
         if offset and not inputs % _ALIASED and part >= _ALIASED:
-            columns = _block(space.upstreams, 2 * space.upstreams.shape[1], inputs, rows)
+            columns = matrix_at(space.upstreams, 2 * space.upstreams.shape[1], inputs, rows)
             transpose(columns, own)
         matmul(total, base, columns, arriving)
 
@@ -138,19 +134,19 @@ def transpose_weights(net: Net, transposed: ndarray) -> None:
     """Prepares for passing gradients down, with each layer but the first at its own offset."""
     for index in range(1, len(net.layers)):
         offset, inputs, _, width = net.layers[index]
-        transpose(_block(transposed, offset, width, inputs), _block(net.params, offset, inputs, width))
+        transpose(matrix_at(transposed, offset, width, inputs), matrix_at(net.params, offset, inputs, width))
 
 
 @inline
 def _back_through(net: Net, space: Workspace, upstream: ndarray, index: int, at: int) -> ndarray:
     """Passes a gradient down through a layer, and through the activation before it, which is on the tape `at`."""
     rows, fan_in = len(upstream), net.layers[index - 1, WIDTH]
-    below = _block(space.upstreams, index % 2 * space.upstreams.shape[1], rows, fan_in)
+    below = matrix_at(space.upstreams, index % 2 * space.upstreams.shape[1], rows, fan_in)
     _pass_down(below, upstream, space.transposed, net.layers[index])
     if net.activation[index - 1] == NORMED_RELU:
-        dense.normed_relu_backward(flat(below), flat(_block(space.centred, at, rows, fan_in)), rows)
+        dense.normed_relu_backward(flat(below), flat(matrix_at(space.centred, at, rows, fan_in)), rows)
     else:
-        scale_by_slope(flat(below), flat(_block(space.tape, at, rows, fan_in)), net.activation[index - 1])
+        scale_by_slope(flat(below), flat(matrix_at(space.tape, at, rows, fan_in)), net.activation[index - 1])
     return below
 
 
@@ -165,12 +161,12 @@ def backward(
     layers = net.layers
     for first in range(0, len(x), BLOCK):
         rows = min(BLOCK, len(x) - first)
-        upstream = _block(grad_out, first * grad_out.shape[1], rows, grad_out.shape[1])
+        upstream = matrix_at(grad_out, first * grad_out.shape[1], rows, grad_out.shape[1])
         at = (first + rows) * space.tape.shape[1]
         for index in range(len(layers) - 1, -1, -1):
             fan_in = layers[index, INPUTS] * layers[index, SPLITS]
             at -= rows * fan_in
-            h = _block(space.tape, at, rows, fan_in) if index else _block(x, first * fan_in, rows, fan_in)
+            h = matrix_at(space.tape, at, rows, fan_in) if index else matrix_at(x, first * fan_in, rows, fan_in)
             _add_gradient(grad, h, upstream, layers[index], space, min(first, 1))
             if index:
                 upstream = _back_through(net, space, upstream, index, at)
@@ -183,11 +179,11 @@ def backward(
 def input_gradient(net: Net, space: Workspace, grad_out: ndarray, grad_x: ndarray) -> None:
     """Sets `grad_x` to the gradient of the last inputs of the recorded pass, as many as it has columns."""
     layers, count = net.layers, grad_x.shape[1]
-    weight = _block(net.params, (layers[0, INPUTS] - count) * layers[0, WIDTH], count, layers[0, WIDTH])
+    weight = matrix_at(net.params, (layers[0, INPUTS] - count) * layers[0, WIDTH], count, layers[0, WIDTH])
     for first in range(0, len(grad_out), BLOCK):
         rows = min(BLOCK, len(grad_out) - first)
-        upstream = _block(grad_out, first * grad_out.shape[1], rows, grad_out.shape[1])
-        at, out = (first + rows) * space.tape.shape[1], _block(grad_x, first * count, rows, count)
+        upstream = matrix_at(grad_out, first * grad_out.shape[1], rows, grad_out.shape[1])
+        at, out = (first + rows) * space.tape.shape[1], matrix_at(grad_x, first * count, rows, count)
         for index in range(len(layers) - 1, 0, -1):
             at -= rows * layers[index - 1, WIDTH]
             upstream = _back_through(net, space, upstream, index, at)
@@ -201,16 +197,16 @@ def jvp(net: Net, space: Workspace, x: ndarray, direction: ndarray, out: ndarray
     params, layers, activation = net
     for first in range(0, len(x), BLOCK):
         rows, at = min(BLOCK, len(x) - first), first * space.tape.shape[1]
-        h = before = _block(x, first * x.shape[1], rows, x.shape[1])
+        h = before = matrix_at(x, first * x.shape[1], rows, x.shape[1])
         for index in range(len(layers)):
             last, width = index == len(layers) - 1, layers[index, WIDTH]
-            spare = _block(space.upstreams, index % 2 * space.upstreams.shape[1], rows, width)
-            tangent = _block(out, first * width, rows, width) if last else spare
+            spare = matrix_at(space.upstreams, index % 2 * space.upstreams.shape[1], rows, width)
+            tangent = matrix_at(out, first * width, rows, width) if last else spare
             _affine(tangent, h, direction, layers[index], space.thin, np.int64(0))
             if index:
                 _affine(tangent, before, params, layers[index], space.thin, np.int64(1))
             if not last:
-                h, before, at = _block(space.tape, at, rows, width), tangent, at + rows * width
+                h, before, at = matrix_at(space.tape, at, rows, width), tangent, at + rows * width
                 scale_by_slope(flat(tangent), flat(h), activation[index])
 
 
@@ -226,14 +222,14 @@ def record_upstreams(net: Net, space: Workspace, grad_out: ndarray, upstreams: n
         for first in range(0, len(grad_out), BLOCK):
             rows, last = min(BLOCK, len(grad_out) - first), index == len(layers) - 1
             at = first * space.tape.shape[1] + rows * before
-            below = _block(upstreams, at, rows, inputs * splits)
+            below = matrix_at(upstreams, at, rows, inputs * splits)
             above = (
-                _block(grad_out, first * width, rows, width)
+                matrix_at(grad_out, first * width, rows, width)
                 if last
-                else _block(upstreams, at + below.size, rows, width)
+                else matrix_at(upstreams, at + below.size, rows, width)
             )
             _pass_down(below, above, space.transposed, layers[index])
-            scale_by_slope(flat(below), flat(_block(space.tape, at, rows, inputs * splits)), activation[index - 1])
+            scale_by_slope(flat(below), flat(matrix_at(space.tape, at, rows, inputs * splits)), activation[index - 1])
 
 
 @helper
@@ -250,18 +246,20 @@ def outer_products(
         for row in range(rows):
             along[row] = 0
         for adding in range(2):  # first find g . direction for each row, and then add up the rows
-            h, at = _block(x, first * x.shape[1], rows, x.shape[1]), first * space.tape.shape[1]
+            h, at = matrix_at(x, first * x.shape[1], rows, x.shape[1]), first * space.tape.shape[1]
             for index in range(len(layers)):
                 last, width = index == len(layers) - 1, layers[index, WIDTH]
-                upstream = _block(grad_out, first * width, rows, width) if last else _block(upstreams, at, rows, width)
-                spare = _block(space.upstreams, 0, rows, width)
+                upstream = (
+                    matrix_at(grad_out, first * width, rows, width) if last else matrix_at(upstreams, at, rows, width)
+                )
+                spare = matrix_at(space.upstreams, 0, rows, width)
                 if adding:
                     _scale_rows(flat(spare), flat(upstream), along, rows)
                     _add_gradient(out, h, spare, layers[index], space, min(first, 1))
                 else:
                     _affine(spare, h, direction, layers[index], space.thin, np.int64(0))
                     _add_row_dots(along, flat(spare), flat(upstream), rows)
-                h, at = _block(space.tape, at, rows, width), at + rows * width
+                h, at = matrix_at(space.tape, at, rows, width), at + rows * width
 
 
 @helper

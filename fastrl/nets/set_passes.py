@@ -16,7 +16,7 @@ from numpy import ndarray
 from numpy import uint64 as u64
 
 from fastrl.kernels import helper, inline, lean_kernel
-from fastrl.kernels.dense import activate, add_dots, matmul, scale_by_slope, transpose
+from fastrl.kernels.dense import activate, add_dots, matmul, matrix_at, scale_by_slope, transpose
 from fastrl.kernels.simd import flat, view
 
 ENTITIES, SETS = range(2)
@@ -40,16 +40,11 @@ class Block(NamedTuple):
     sets: ndarray  # [L + 3, room] the last is spare
 
 
-@inline
-def _matrix(array: ndarray, offset: int, rows: int, columns: int) -> ndarray:
-    return view(array, offset, rows, columns, columns, 1)
-
-
 @helper
 def _level(net: Net, block: Block, level: int) -> tuple[ndarray, ndarray]:
     """Returns a level of the ENTITIES and of the SETS."""
-    entities = _matrix(block.entities[level], 0, block.starts[-1], net.widths[ENTITIES, level])
-    return entities, _matrix(block.sets[level], 0, len(block.starts) - 1, net.widths[SETS, level])
+    entities = matrix_at(block.entities[level], 0, block.starts[-1], net.widths[ENTITIES, level])
+    return entities, matrix_at(block.sets[level], 0, len(block.starts) - 1, net.widths[SETS, level])
 
 
 @helper
@@ -135,7 +130,7 @@ def _weights(net: Net, vector: ndarray, kind: int, level: int) -> tuple[ndarray,
     """Returns the rows of a hidden layer that an entity's own inputs meet, and those that the summary meets."""
     offset, width = net.offsets[kind, level], net.widths[kind, level]
     own = net.widths[ENTITIES, level - 1] if kind == ENTITIES else 0
-    return _matrix(vector, offset, own, width), _matrix(
+    return matrix_at(vector, offset, own, width), matrix_at(
         vector, offset + own * width, net.widths[SETS, level - 1], width
     )
 
@@ -148,7 +143,7 @@ def _hidden(net: Net, params: ndarray, source: Block, target: Block, kind: int, 
     if kind == SETS:
         return _product(out, summaries, shared, add)
     y, terms, width = flat(out), target.sets[-1], u64(out.shape[1])
-    _product(_matrix(terms, 0, len(summaries), out.shape[1]), summaries, shared, i64(0))
+    _product(matrix_at(terms, 0, len(summaries), out.shape[1]), summaries, shared, i64(0))
     for s in range(u64(len(summaries))):
         for row in range(u64(source.starts[s]), u64(source.starts[s + u64(1)])):
             for j in range(width):
@@ -166,7 +161,7 @@ def _hidden_backward(
     summaries, width, inputs = _level(net, block, level - 1)[SETS], upstream.shape[1], net.widths[ENTITIES, level - 1]
     offset, stride, totals = net.offsets[kind, level], len(own) + 2 * inputs, upstream
     if kind == ENTITIES:
-        totals = _matrix(grads.sets[-1], 0, len(summaries), width)
+        totals = matrix_at(grads.sets[-1], 0, len(summaries), width)
         _sum_by_set(flat(totals), flat(upstream), block.starts, width)
         _add_transposed_product(own, _level(net, block, level - 1)[kind], upstream)
         if level > 1:
@@ -196,23 +191,30 @@ def transpose_weights(net: Net, transposed: ndarray) -> None:
         for level in range(2 if kind == ENTITIES else max(2, last), last + 1):
             offset, width = net.offsets[kind, level], net.widths[kind, level]
             rows = (3 if kind == ENTITIES else 2) * net.widths[ENTITIES, level - 1]
-            transpose(_matrix(transposed, offset, width, rows), _matrix(net.params, offset, rows, width))
+            transpose(matrix_at(transposed, offset, width, rows), matrix_at(net.params, offset, rows, width))
 
 
 @helper
 def _output_weights(net: Net, vector: ndarray, kind: int) -> tuple[ndarray, ndarray]:
     """Returns an output layer's weight [outputs, inputs], whose rows fill registers however few, and its bias."""
     offset, inputs, outputs = net.offsets[kind, -1], net.widths[kind, -2], net.widths[kind, -1]
-    return _matrix(vector, offset, outputs, inputs), _matrix(vector, offset + outputs * inputs, 1, outputs)
+    return matrix_at(vector, offset, outputs, inputs), matrix_at(vector, offset + outputs * inputs, 1, outputs)
+
+
+@inline
+def _slots(net: Net, x: ndarray) -> tuple[int, int, int, int]:
+    """Returns a set's rows with padding, their stride in `x`, and the strides of a row and an output in the result."""
+    stride = 1 + net.widths[ENTITIES, 0]
+    slots = (x.shape[1] - net.numbers) // stride
+    by_slot, by_output = (1, slots) if net.widths[SETS, -1] else (net.widths[ENTITIES, -1], 1)
+    return slots, stride, by_slot, by_output
 
 
 @helper
 def _arrange(net: Net, block: Block, x: ndarray, out: ndarray, fill: f32) -> None:
     """Sets `out` from the last levels, as `Head` describes."""
-    top, stride = net.widths.shape[1] - 1, 1 + net.widths[ENTITIES, 0]
-    each, whole = _level(net, block, top)
-    outputs, slots = each.shape[1], (x.shape[1] - net.numbers) // stride
-    by_slot, by_output = (1, slots) if whole.shape[1] else (outputs, 1)
+    each, whole = _level(net, block, net.widths.shape[1] - 1)
+    outputs, (slots, stride, by_slot, by_output) = each.shape[1], _slots(net, x)
     for s in range(len(x)):
         first, last = block.starts[s], block.starts[s + 1]
         for k in range(0 if outputs else whole.shape[1]):
@@ -229,10 +231,8 @@ def _arrange(net: Net, block: Block, x: ndarray, out: ndarray, fill: f32) -> Non
 
 @helper
 def _arrange_backward(net: Net, grads: Block, x: ndarray, grad_out: ndarray) -> None:
-    top, stride = net.widths.shape[1] - 1, 1 + net.widths[ENTITIES, 0]
-    each, whole = _level(net, grads, top)
-    outputs, slots = each.shape[1], (x.shape[1] - net.numbers) // stride
-    by_slot, by_output = (1, slots) if whole.shape[1] else (outputs, 1)
+    each, whole = _level(net, grads, net.widths.shape[1] - 1)
+    outputs, (slots, stride, by_slot, by_output) = each.shape[1], _slots(net, x)
     for s in range(len(x)):
         first, last = grads.starts[s], grads.starts[s + 1]
         for k in range(0 if outputs else whole.shape[1]):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fastrl.backend import CPU
 from fastrl.backend.transfer import copy_to, upload
-from fastrl.envs.base import Step
+from fastrl.envs.base import Step, downloaded
 from fastrl.envs.spec import Spec
 from fastrl.replay.storage import Batch, Change, Ring, Storage, zeros
 
@@ -42,7 +42,7 @@ class HostStorage(Storage):
 
     def add_from(self, action: Tensor, step: Step, on_host: Step | None) -> Change:
         """Does `add` with a step on the device. `on_host` spares the download of one that came from the host."""
-        return self._announced(self.add(action.cpu(), on_host or _downloaded(step)))
+        return self._announced(self.add(action.cpu(), on_host or downloaded(step)))
 
     def _announced(self, change: Change) -> Change:
         copy_to(self.current_there, self.current)
@@ -80,7 +80,7 @@ class SplitStorage(HostStorage):
         return self._with_frames(self.start(self._blank), obs, None)
 
     def add_from(self, action: Tensor, step: Step, on_host: Step | None) -> Change:
-        flags = _downloaded((on_host or step)._replace(obs=self._blank, final_obs=self._blank))
+        flags = downloaded((on_host or step)._replace(obs=self._blank, final_obs=self._blank))
         return self._with_frames(self.add(action.cpu(), flags), step.obs, step.final_obs)
 
     def _with_frames(self, change: Change, obs: Tensor, final_obs: Tensor | None) -> Change:
@@ -111,10 +111,6 @@ class SplitStorage(HostStorage):
         used = len(state["frame"])
         super().load_state_dict(state | {"frame": torch.arange(used)[:, None]})
         self._frames[:used] = state["frame"]
-
-
-def _downloaded(step: Step) -> Step:
-    return Step._make(None if part is None else part.cpu() for part in step)
 
 
 def _in_one_block(batch: Batch, device: torch.device) -> tuple[Tensor, Batch]:

@@ -15,6 +15,7 @@ from fastrl.backend.transfer import upload
 from fastrl.config.run import UNLIMITED_STEPS
 from fastrl.envs.base import BatchedEnv
 from fastrl.envs.card import CardEnv
+from fastrl.envs.episodes import mean_of_known
 
 MOST_ENVS = 256
 _SAMPLED_ROWS = 16
@@ -47,8 +48,7 @@ class Episodes:
 
     def info_means(self) -> dict[str, float]:
         """Returns the mean of each key over the episodes that gave it."""
-        given = {key: values[~np.isnan(values)] for key, values in self.info.items()}
-        return {key: float(values.mean()) if len(values) else math.nan for key, values in given.items()}
+        return {key: mean_of_known(values) for key, values in self.info.items()}
 
 
 def step_limit_of(env: BatchedEnv, given: int | None) -> int:

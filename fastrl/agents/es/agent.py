@@ -20,6 +20,7 @@ from fastrl.agents.schedules import warm_up
 from fastrl.backend.machine import free_memory, require_memory
 from fastrl.envs.batch import CompiledBatch
 from fastrl.envs.card import CardEnv
+from fastrl.envs.episodes import mean_of_known
 from fastrl.errors import Diverged, RunError, UsageError
 from fastrl.kernels.ranking import utilities
 from fastrl.nets.gru_passes import GruModel
@@ -236,8 +237,7 @@ class EsAgent(Agent):
         if self.options.adaptive_sigma:
             metrics["sigma"] = self.options.sigma * float(self.search.sigma_scale)
         for key, values in zip(self.env.info_keys, info[:-1].T, strict=True):
-            known = values[~np.isnan(values)]
-            metrics[f"info/{key}"] = float(known.mean()) if len(known) else math.nan
+            metrics[f"info/{key}"] = mean_of_known(values)
         return metrics
 
     def diagnose(self) -> list[str]:

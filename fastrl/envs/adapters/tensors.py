@@ -12,7 +12,7 @@ from fastrl.envs import observations as layouts
 from fastrl.envs.adapters.conventions import Conventions
 from fastrl.envs.adapters.host import View
 from fastrl.envs.adapters.vector import VectorAdapter
-from fastrl.envs.base import EnvSource, Request, Step
+from fastrl.envs.base import EnvSource, Request, Step, downloaded
 from fastrl.errors import Diverged, RunError, UsageError
 
 _DTYPES: dict[Any, torch.dtype] = {bool: torch.bool, np.float32: torch.float32}
@@ -141,4 +141,4 @@ class TensorAdapter(VectorAdapter):
         return arrays
 
     def on_host(self, step: Step) -> Step:
-        return Step._make(None if part is None else part.cpu() for part in step)
+        return downloaded(step)
