@@ -55,11 +55,7 @@ def train(args: Sequence[str]) -> None:
 
 def tune(args: Sequence[str]) -> None:
     """Search over agents and their settings for the best policy within a time."""
-    words = [part for word in args for part in word.split("=", 1)]
-    named = itertools.takewhile(
-        lambda x: not x.startswith("-"), words[words.index("--agents") + 1 :] if "--agents" in words else []
-    )
-    agents, shown = [family(name) for name in named], options.fields(*SHARED, TuneConfig)
+    agents, shown = [family(name) for name in _peek(args, "--agents")], options.fields(*SHARED, TuneConfig)
     wants_help = {"-h", "--help"} & set(args)
     fields = options.fields(*(() if wants_help else (agent.options for agent in agents or AGENTS.values()))) | shown
     description = f"{tune.__doc__} Any option of `fastrl train` may be given too, and is then held fixed."
@@ -88,8 +84,7 @@ def resume(args: Sequence[str]) -> None:
 
 def _resume_fields(args: Sequence[str]) -> dict[str, dataclasses.Field]:
     """Returns the options that a resumed run may change or need again: of any built-in agent, or of `--agent`."""
-    words = [part for word in args for part in word.split("=", 1)]
-    agents = [family(words[words.index("--agent") + 1])] if "--agent" in words[:-1] else AGENTS.values()
+    agents = [family(name) for name in _peek(args, "--agent")[:1]] or AGENTS.values()
     found = options.fields(AgentFlag)
     for config in (*SHARED, *(agent.options for agent in agents)):
         for name, field in options.fields(config).items():
@@ -114,6 +109,13 @@ def sweep(args: Sequence[str]) -> None:
 
     quiet = flags.get("quiet", False)
     _report_sweep(sweeps.sweep(agent, overridden(stored, flags) | flags, _printer(quiet)), quiet)
+
+
+def _peek(args: Sequence[str], flag: str) -> list[str]:
+    """Returns the values of a flag before the parse, as they decide which other flags there are."""
+    words = [part for word in args for part in word.split("=", 1)]
+    following = words[words.index(flag) + 1 :] if flag in words else []
+    return list(itertools.takewhile(lambda word: not word.startswith("-"), following))
 
 
 def _printer(quiet: bool) -> Callable[[str], None]:
