@@ -12,11 +12,15 @@ from fastrl.agents.api import Agent, Context
 from fastrl.backend import machine
 from fastrl.envs.adapters.pool import PoolEnv
 from fastrl.envs.base import OnlyOneInstance
+from fastrl.kernels.dense import matmul
+from fastrl.kernels.simd import aligned
+from fastrl.kernels.team import Task, Team, shared
 from fastrl.perf import measure
 from fastrl.perf.cases import first_legal, random_actions
 from fastrl.perf.measure import Work
 
 _SECONDS = 0.15
+_CACHED_SIDE = 192
 
 
 class Ceiling(NamedTuple):
@@ -47,12 +51,33 @@ def bare_env(context: Context, agent: Agent) -> Iterator[Work]:
 
 
 def matrix_rate(device: torch.device, precision: str) -> float:
-    """Returns the FLOP/s of a large product: the better of torch and, in float32 on the CPU, numpy."""
+    """Returns the FLOP/s of a large product on torch's threads: the better of torch's and, on the CPU, our own.
+
+    A BLAS that does not know a CPU's widest vectors reaches only half its rate.
+    """
     side = 1024 if device.type == "cpu" else 8192
-    matrices: list[Any] = [torch.ones(side, side, device=device, dtype=torch.bfloat16 if precision == "bf16" else None)]
+    a = torch.ones(side, side, device=device, dtype=torch.bfloat16 if precision == "bf16" else None)
+    products: list[Work] = [lambda: len(a @ a) * 2 * side**2]
     if device.type == "cpu" and precision != "bf16":
-        matrices.append(np.ones((side, side), np.float32))
-    return max(_best(lambda a=a: (a @ a).shape[0] * 2 * side**2, device) for a in matrices)  # type: ignore[misc]
+        products.append(_own_products(Team(torch.get_num_threads())))
+    return max(_best(product, device) for product in products)
+
+
+def _own_products(team: Team) -> Work:
+    """Returns a function that has each thread multiply matrices that stay in its cache, as a layer's do."""
+    out, a = aligned(team.threads, _CACHED_SIDE, _CACHED_SIDE), aligned(_CACHED_SIDE, _CACHED_SIDE)
+    a[:], tasks = 1, 32 * team.threads
+
+    def work() -> int:
+        _square(team.muster(tasks), tasks, 1, out, a)
+        return tasks * 2 * _CACHED_SIDE**3
+
+    return work
+
+
+@shared
+def _square(task: Task, out: np.ndarray, a: np.ndarray) -> None:
+    matmul(out[task.member], a[:0], a, a)
 
 
 def copy_rate(device: torch.device) -> float:

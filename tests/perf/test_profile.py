@@ -8,6 +8,7 @@ from gymnasium import spaces
 
 import fastrl
 from fastrl.cli import main
+from fastrl.kernels.team import Team
 from fastrl.perf import advice, ceilings, profile
 from fastrl.runs import slow_env
 from fastrl.runs.config import resolve
@@ -17,6 +18,14 @@ from tests.toys import Counter
 @pytest.fixture(autouse=True)
 def _brief_ceilings(monkeypatch):
     monkeypatch.setattr(ceilings, "_SECONDS", 0.001)
+
+
+def test_the_ceiling_counts_the_arithmetic_that_its_own_products_do(monkeypatch):
+    square, calls = ceilings._square, []
+    monkeypatch.setattr(ceilings, "_square", lambda *arguments: (square(*arguments), calls.append(arguments)))
+    flops = ceilings._own_products(Team(1))()
+    ((_, products, _, out, _),) = calls
+    assert flops == 2 * products * out.sum(dtype=float) > 0  # each multiply-add of ones adds 1 to the result
 
 
 def test_a_gpu_is_drained_before_its_phase_is_charged(monkeypatch):
