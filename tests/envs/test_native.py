@@ -88,47 +88,41 @@ def test_deep_sea_has_one_best_path_whatever_the_seed():
     assert returns(0).argmax() == returns(1).argmax() != returns(0, mapping_seed=1).argmax()
 
 
+def play_beside_gymnasium(ours, name, choose, atol):
+    """Compares each step of an episode with Gymnasium's from that state. Returns whether it terminated."""
+    theirs, done = gymnasium.make(name), False
+    assert (ours.env.observation_space, ours.env.action_space) == (theirs.observation_space, theirs.action_space)
+    obs, _ = ours.reset()[0].numpy(), theirs.reset()
+    while not done:
+        theirs.unwrapped.state = np.array([ours.rows.records[field][0] for field in ours.env.state])
+        step = ours.step(action := choose(obs))
+        obs, reward, terminated, truncated, _ = theirs.step(action.numpy()[0])
+        done = terminated or truncated
+        assert (bool(step.terminated), bool(step.done)) == (terminated, done)
+        np.testing.assert_allclose((step.final_obs if done else step.obs)[0], obs, atol=atol)
+        assert float(step.reward) == pytest.approx(reward, abs=1e-5)
+    return terminated
+
+
 @pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1"])
 def test_matches_gymnasium_step_for_step(either_path, name):
-    ours, theirs = make(name, 1, backend=either_path), gymnasium.make(name)
-    assert (ours.env.observation_space, ours.env.action_space) == (theirs.observation_space, theirs.action_space)
-    ours.reset()
+    ours = make(name, 1, backend=either_path)
     for _ in range(3):
-        theirs.reset()
-        done = False
-        while not done:
-            theirs.unwrapped.state = np.array([ours.rows.records[field][0] for field in ours.env.state])
-            action = random_actions(ours)
-            step = ours.step(action)
-            obs, reward, terminated, truncated, _ = theirs.step(action.numpy()[0])
-            done = terminated or truncated
-            assert (bool(step.terminated), bool(step.done)) == (terminated, done)
-            np.testing.assert_allclose((step.final_obs if done else step.obs)[0], obs, atol=1e-6)
-            assert float(step.reward) == pytest.approx(reward, abs=1e-5)
+        play_beside_gymnasium(ours, name, lambda _: random_actions(ours), atol=1e-6)
 
 
 @pytest.mark.parametrize("name", ["Acrobot-v1", "MountainCar-v0", "MountainCarContinuous-v0"])
 def test_the_plain_compiled_envs_match_gymnasium_step_for_step(name):
     """Pushing along the motion reaches the goal, and random actions time out."""
-    ours, theirs, ends = make(name, 1), gymnasium.make(name), []
-    assert (ours.env.observation_space, ours.env.action_space) == (theirs.observation_space, theirs.action_space)
-    obs = ours.reset()[0].numpy()
-    for pushing in (True, False):
-        theirs.reset()
-        done = False
-        while not done:
-            theirs.unwrapped.state = np.array([ours.rows.records[field][0] for field in ours.env.state])
-            action = random_actions(ours).clamp(min=-1, max=2 if ours.spec.discrete else 1)
-            if pushing:
-                action[0] = (1 if obs[-1] >= 0 else -1) + ours.spec.discrete
-            step = ours.step(action)
-            obs, reward, terminated, truncated, _ = theirs.step(action.numpy()[0])
-            done = terminated or truncated
-            assert (bool(step.terminated), bool(step.done)) == (terminated, done)
-            np.testing.assert_allclose((step.final_obs if done else step.obs)[0], obs, atol=1e-5)
-            assert float(step.reward) == pytest.approx(reward, abs=1e-5)
-        ends.append(terminated)
-    assert ends == [True, False]
+    ours = make(name, 1)
+
+    def at_random(_):
+        return random_actions(ours).clamp(min=-1, max=2 if ours.spec.discrete else 1)
+
+    def pushing(obs):
+        return at_random(obs).fill_((1 if obs[-1] >= 0 else -1) + ours.spec.discrete)
+
+    assert [play_beside_gymnasium(ours, name, choose, atol=1e-5) for choose in (pushing, at_random)] == [True, False]
 
 
 def test_vector_env_resets_on_the_step_after_an_end():
