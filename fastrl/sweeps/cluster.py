@@ -15,7 +15,7 @@ from typing import Any
 
 from fastrl.errors import RunError, UsageError, require
 from fastrl.runs.folder import CHECKPOINT, SUMMARY
-from fastrl.sweeps.job import Job
+from fastrl.sweeps.job import HUNG, Job
 
 Piece = tuple[str, bytes]  # a file's name, and its next bytes
 
@@ -68,7 +68,7 @@ def run(
     """
     import ray
 
-    has_gpus, told = bool(ray.cluster_resources().get("GPU")), False
+    has_gpus, told = bool(ray.cluster_resources().get("GPU")), None
     # A process keeps to the cards that it first saw, so where there are any, each run needs a new one.
     max_calls = int(has_gpus and any(job.gpu for job in waiting))
     task = ray.remote(num_cpus=threads, max_retries=0, max_calls=max_calls)(_carry_out)
@@ -79,8 +79,9 @@ def run(
             job = dataclasses.replace(first := waiting.popleft(), gpu=first.gpu and has_gpus)
             sent = [ray.put(piece) for piece in _pieces(home / job.name)]
             running[task.options(num_gpus=int(job.gpu)).remote(job, threads, sent, flag)] = job
-        if stopping() and not told:
-            told = bool(flag.set.remote())
+        if stopping() and told is None:
+            flag.set.remote()
+            told = time.monotonic()
         for results in ray.wait(list(running), timeout=0.2)[0]:
             job = running.pop(results)
             try:
@@ -89,6 +90,9 @@ def run(
             except (ray.exceptions.RayError, RunError) as lost:
                 error = f"The run did not come back: {str(lost).strip().splitlines()[-1]}"
             yield job, error
+        for results in [results for results, job in running.items() if job.hangs(told)]:
+            ray.cancel(results, force=True)
+            yield running.pop(results), HUNG
 
 
 class _Flag:

@@ -6,6 +6,7 @@ import dataclasses
 import json
 import math
 import pkgutil
+import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -22,6 +23,9 @@ from fastrl.runs.folder import CONFIG, SUMMARY
 # What a sweep may change in the runs that its folder holds. Any other difference makes it another experiment.
 CHANGEABLE = frozenset(options.marked("resumable", *SHARED)).difference(ENVS)
 
+HUNG = "It did not stop when it was told to, and was killed. Its env may hang."
+_PATIENCE = 30.0  # seconds for a trial to stop, as it may be compiling kernels
+
 # A script's own dataclass is pickled by value, and its fields would otherwise arrive with copies of this sentinel.
 copyreg.pickle(type(dataclasses.MISSING), lambda _: (pkgutil.resolve_name, ("dataclasses:MISSING",)))
 
@@ -34,6 +38,10 @@ class Job:
     needs_gpu: bool = False  # whether it cannot run without one
     registered: tuple[bytes, ...] = ()  # the Gymnasium ids that it needs, which another process may lack
     is_trial: bool = False  # whether it is one of many that nobody reads, and so gives no warning and draws no curve
+
+    def hangs(self, told: float | None) -> bool:
+        """Returns whether to kill a job that was told to stop at this `time.monotonic()`. Only a trial is ever lost."""
+        return self.is_trial and told is not None and time.monotonic() > told + _PATIENCE
 
     def check(self, folder: Path) -> None:
         """Refuses a folder that holds some other run."""

@@ -7,6 +7,7 @@ import multiprocessing
 import signal
 import sys
 import threading
+import time
 import types
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, wait
@@ -16,7 +17,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from fastrl.runs.signals import STOPS
-from fastrl.sweeps.job import Job
+from fastrl.sweeps.job import HUNG, Job
 
 # A fork server imports torch once for all the workers. Elsewhere than on Linux, forking is not safe.
 _START_METHOD = "forkserver" if sys.platform == "linux" else "spawn"
@@ -41,7 +42,7 @@ def run(
     from fastrl.backend import machine
 
     memory = machine.free_memory(machine.CPU) / at_once if at_once > 1 else math.inf
-    idle, told = list[_Worker](), False
+    idle, told = list[_Worker](), None
     cards: list[Any] = _cards(at_once) if any(job.gpu for job in waiting) else [None] * at_once  # of workers to start
     busy: dict[Any, tuple[_Worker, Job]] = {}
     try:
@@ -51,8 +52,8 @@ def run(
                 with contextlib.suppress(ConnectionError):  # it has died, as `recv` will find
                     worker.pipe.send_bytes(cloudpickle.dumps((job, home / job.name, threads)))
                 busy[worker.pipe] = worker, job
-            if stopping() and not told:
-                told = True
+            if stopping() and told is None:
+                told = time.monotonic()
                 for worker, _ in busy.values():
                     worker.lifeline.close()
             for pipe in wait(list(busy), timeout=0.2):
@@ -65,6 +66,10 @@ def run(
                     cards.append(worker.card)
                     error = None if stopping() else f"Its process died, with exit code {worker.process.exitcode}."
                 yield job, error
+            for pipe in [pipe for pipe, (_, job) in busy.items() if job.hangs(told)]:
+                worker, job = busy.pop(pipe)
+                worker.end()
+                yield job, HUNG
     finally:
         for worker in [*idle, *(worker for worker, _ in busy.values())]:
             worker.end()

@@ -1,5 +1,8 @@
 import collections
+import contextlib
+import dataclasses
 import json
+import math
 import multiprocessing
 import os
 import shutil
@@ -19,12 +22,14 @@ from fastrl.cli import main
 from fastrl.config.values import read_file
 from fastrl.runs.metrics import read_metrics
 from fastrl.sweeps import cluster, local, plan
-from fastrl.sweeps.job import Job
+from fastrl.sweeps.job import HUNG, Job
 from tests.toys import in_this_process, same_policy
 
 FRAGILE = """
-import os, gymnasium
+import os, time, gymnasium
 from gymnasium.envs.classic_control import CartPoleEnv
+
+HOME = os.path.dirname(os.path.abspath(__file__))
 
 class Fragile(CartPoleEnv):
     def __init__(self, fault):
@@ -36,6 +41,9 @@ class Fragile(CartPoleEnv):
             os._exit(7)
         if self.fault == "raise":
             raise OSError("the simulator fell over")
+        if self.fault == "hang":
+            os.mkdir(HOME + "/hanging")
+            time.sleep(1000)
         return super().step(action)
 
 gymnasium.register("Fragile-v0", Fragile, max_episode_steps=5)
@@ -95,6 +103,22 @@ def test_a_run_that_fails_or_crashes_does_not_stop_the_rest(capsys):
     assert list(statuses("s").values()) == ["failed", "failed", "finished"]
     errors = capsys.readouterr().err
     assert "2 of the 3 runs" in errors and "exit code 7" in errors and "fell over" in errors
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pool", [local, cluster], ids=["local", "ray"])
+def test_a_trial_that_hangs_in_its_env_is_killed_after_the_stop(monkeypatch, pool):
+    monkeypatch.setattr("fastrl.sweeps.job._PATIENCE", 0.1)
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    Path("fragile.py").write_text(FRAGILE)
+    table = {"agent": "ppo", "env": "fragile:Fragile-v0", "env_kwargs": {"fault": "hang"}}
+    job = Job(Path("trial"), table, is_trial=True)
+    with contextlib.ExitStack() as stack:
+        if pool is cluster:
+            ray = pytest.importorskip("ray")
+            stack.enter_context(ray.init("local", num_cpus=1, include_dashboard=False, object_store_memory=10**8))
+        assert list(pool.run(collections.deque([job]), Path.cwd(), 1, 1, Path("hanging").exists)) == [(job, HUNG)]
+    assert not dataclasses.replace(job, is_trial=False).hangs(told=-math.inf)
 
 
 @pytest.mark.slow
