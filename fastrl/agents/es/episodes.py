@@ -80,7 +80,7 @@ class MlpEpisodes(SteppedEpisodes):
         spec, count, population = self.actor.spec, len(self.rows), self.population
         obs = np.ascontiguousarray(self.obs.numpy()).reshape(count, -1)
         masks = np.empty((count, 0), bool) if self.action_mask is None else self.action_mask.contiguous().numpy()
-        actions = np.empty((count, len(spec.action_groups) or spec.action_size))
+        actions = np.empty((count, spec.action_width))
         playing = population.members.numpy(), population.scales.numpy()
         states = np.empty((count, 0), np.float32) if self.memory is None else self.memory.numpy()
         members.act(self._arrays, self._room, self._noise, *playing, obs, masks, self._sums, states, actions)
