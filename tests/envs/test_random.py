@@ -26,6 +26,14 @@ def rng():
         ("normal", (3, 2), 3, 4),
         ("standard_normal", (), 0, 1),
         ("exponential", (2,), 2, 4),
+        ("lognormal", (1, 0.25), 2.80457, 0.50729),
+        ("gamma", (3, 2), 6, 12),
+        ("gamma", (0.5,), 0.5, 0.5),
+        ("beta", (2, 6), 0.25, 1 / 48),
+        ("beta", (0.001, 0.003), 0.25, 0.18675),
+        ("binomial", (10, 0.3), 3, 2.1),
+        ("binomial", (10**9, 0.25), 2.5e8, 1.875e8),
+        ("geometric", (0.2,), 5, 20),
         ("poisson", (5,), 5, 5),
         ("poisson", (200,), 200, 200),
         ("choice", ([1, 3, 8],), 4, 26 / 3),
@@ -37,6 +45,38 @@ def test_draws_have_numpys_meanings(rng, draw, arguments, mean, variance):
     assert values.var() == pytest.approx(variance, rel=0.06)
     rng.counter = 0
     assert [getattr(rng, draw)(*arguments) for _ in range(5)] == values[0, :5].tolist()
+
+
+@pytest.mark.parametrize(
+    ("draw", "arguments"),
+    [
+        ("gamma", (0.3, 2)),
+        ("gamma", (1.2,)),
+        ("beta", (0.5, 3)),
+        ("binomial", (33, 0.5)),
+        ("binomial", (500, 0.004)),
+        ("geometric", (0.6,)),
+    ],
+)
+def test_whole_distributions_are_numpys(rng, draw, arguments):
+    ours, theirs = (np.sort(getattr(x, draw)(*arguments, size=200_000)) for x in (rng, np.random.default_rng(0)))
+    gaps = np.searchsorted(ours, ours, "right") - np.searchsorted(theirs, ours, "right")
+    assert abs(gaps).max() < 0.006 * len(ours)  # Kolmogorov and Smirnov's bound at p = 0.002
+
+
+def test_the_ends_of_a_range_are_exact_and_what_lies_beyond_is_refused(rng):
+    assert [rng.binomial(n, p) for n, p in [(0, 0.5), (999, 0), (999, 1)]] == [0, 0, 999]
+    assert (rng.gamma(0), rng.geometric(1), rng.lognormal(0, 0)) == (0, 1, 1)
+    for draw, *arguments in [
+        ("lognormal", 0, -1),
+        ("gamma", np.nan),
+        ("beta", 0, 1),
+        ("binomial", 2.5, 0.5),
+        ("binomial", 2, 1.5),
+        ("geometric", 0),
+    ]:
+        with pytest.raises(ValueError, match=f"rng.{draw} needs"):
+            getattr(rng, draw)(*arguments)
 
 
 def test_arrays_as_arguments_give_independent_draws(rng):
@@ -75,6 +115,8 @@ class Draws(fastrl.CompiledEnv):
         cards = [1, 2, 3]
         rng.shuffle(cards)
         self.x[7], self.x[8], self.x[9] = cards, rng.random(3), rng.choice(9, size=3)
+        self.x[0] += rng.lognormal() + rng.gamma(self.high) + rng.beta(0.5, 2, 3)
+        self.x[1] += rng.binomial(100, self.high / 4) + rng.geometric(0.1)
         rng.shuffle(self.x)
 
     def step(self, action, rng):

@@ -26,6 +26,8 @@ class Swarm(fastrl.CompiledEnv):
     def reset(self, rng):
         self.points = np.array([rng.normal() + rng.exponential() for _ in range(10)]).reshape(5, -1)
         self.phase, self.count = rng.uniform(-9, 9), rng.poisson(40)
+        self.phase += rng.lognormal() * rng.gamma(0.5) * rng.beta(2, 3)
+        self.count += rng.binomial(100, 0.3) - rng.geometric(0.5)
 
     def step(self, action, rng):
         for _ in range(300):

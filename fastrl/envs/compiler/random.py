@@ -54,6 +54,31 @@ class Random:
         values, self.counter = _exponential(self.stream, self.counter, scale, 0.0, size)
         return values
 
+    def lognormal(self, mean: Any = 0.0, sigma: Any = 1.0, size: Any = None) -> Any:
+        """Draws numbers whose logarithms are normal, with this mean and standard deviation."""
+        values, self.counter = _lognormal(self.stream, self.counter, mean, sigma, size)
+        return values
+
+    def gamma(self, shape: Any, scale: Any = 1.0, size: Any = None) -> Any:
+        """Draws from the gamma distribution, whose mean is `shape * scale`."""
+        values, self.counter = _gamma(self.stream, self.counter, shape, scale, size)
+        return values
+
+    def beta(self, a: Any, b: Any, size: Any = None) -> Any:
+        """Draws from the beta distribution on [0, 1], whose mean is `a / (a + b)`."""
+        values, self.counter = _beta(self.stream, self.counter, a, b, size)
+        return values
+
+    def binomial(self, n: Any, p: Any, size: Any = None) -> Any:
+        """Draws the number of successes in `n` trials, each with the probability `p`."""
+        values, self.counter = _binomial(self.stream, self.counter, n, p, size)
+        return values
+
+    def geometric(self, p: Any, size: Any = None) -> Any:
+        """Draws the number of trials up to and including the first success, which has the probability `p`."""
+        values, self.counter = _geometric(self.stream, self.counter, p, 0.0, size)
+        return values
+
     def poisson(self, lam: Any = 1.0, size: Any = None) -> Any:
         """Draws counts from the Poisson distribution with the mean `lam`."""
         values, self.counter = _poisson(self.stream, self.counter, lam, 0.0, size)
@@ -234,6 +259,76 @@ def _exponential(stream: int, counter: int, scale: float, _: float) -> tuple[flo
     if not scale >= 0:
         raise ValueError("rng.exponential needs scale >= 0")
     return -scale * math.log(1 - random_uniform(stream, counter)), counter + 1
+
+
+@_draws(np.float64, np.float64)
+def _lognormal(stream: int, counter: int, mean: float, sigma: float) -> tuple[float, int]:
+    if not sigma >= 0:
+        raise ValueError("rng.lognormal needs sigma >= 0")
+    logarithm, counter = _normal(stream, counter, mean, sigma, None)
+    return math.exp(logarithm), counter
+
+
+@kernel
+def _gamma_factors(stream: int, counter: int, shape: float) -> tuple[float, float, int]:
+    """Marsaglia and Tsang's method. Its draw is `value * exp(exponent)`, which may underflow for a small shape."""
+    exponent = 0.0
+    if shape < 1:
+        exponent = math.log(1 - random_uniform(stream, counter)) / shape
+        shape, counter = shape + 1, counter + 1
+    d = shape - 1 / 3
+    while True:
+        x, counter = _normal(stream, counter, 0.0, 1.0, None)
+        v, u = (1 + x / math.sqrt(9 * d)) ** 3, 1 - random_uniform(stream, counter)
+        counter += 1
+        if v > 0 and (u < 1 - 0.0331 * x**4 or math.log(u) < x * x / 2 + d * (1 - v + math.log(v))):
+            return d * v, exponent, counter
+
+
+@_draws(np.float64, np.float64)
+def _gamma(stream: int, counter: int, shape: float, scale: float) -> tuple[float, int]:
+    if not (0 <= shape < math.inf and scale >= 0):
+        raise ValueError("rng.gamma needs a finite shape >= 0 and scale >= 0")
+    if shape == 0:
+        return 0.0, counter
+    value, exponent, counter = _gamma_factors(stream, counter, shape)
+    return scale * value * math.exp(exponent), counter
+
+
+@_draws(np.float64, np.float64)
+def _beta(stream: int, counter: int, a: float, b: float) -> tuple[float, int]:
+    """The share of one gamma draw in the sum of two."""
+    if not (0 < a < math.inf and 0 < b < math.inf):
+        raise ValueError("rng.beta needs finite a > 0 and b > 0")
+    x, x_exponent, counter = _gamma_factors(stream, counter, a)
+    y, y_exponent, counter = _gamma_factors(stream, counter, b)
+    return x / (x + y * math.exp(y_exponent - x_exponent)), counter
+
+
+@_draws(np.float64, np.int64)
+def _binomial(stream: int, counter: int, n: float, p: float) -> tuple[int, int]:
+    """Counts the uniform numbers below `p` among `n`. Their median is a beta draw, which settles half of them."""
+    if not (0 <= n <= 2**53 and n == math.floor(n) and 0 <= p <= 1):
+        raise ValueError("rng.binomial needs a whole number n from 0 to 2**53, and 0 <= p <= 1")
+    count, left = 0, int(n)
+    while left > 32:
+        rank = left // 2
+        median, counter = _beta(stream, counter, rank, left + 1 - rank, None)
+        if median < p:
+            count, left, p = count + rank, left - rank, (p - median) / (1 - median)
+        else:
+            left, p = rank - 1, p / median
+    for trial in range(left):
+        count += random_uniform(stream, counter + trial) < p
+    return count, counter + left
+
+
+@_draws(np.float64, np.int64)
+def _geometric(stream: int, counter: int, p: float, _: float) -> tuple[int, int]:
+    if not 0 < p <= 1:
+        raise ValueError("rng.geometric needs 0 < p <= 1")
+    failures = math.log(1 - random_uniform(stream, counter)) / math.log1p(-p)
+    return 1 + int(min(failures, 2.0**62)), counter + 1
 
 
 @_draws(np.float64, np.int64)
