@@ -21,7 +21,7 @@ from fastrl.envs.adapters.factory import GymnasiumSource, size_argument
 from fastrl.envs.base import BatchedEnv, EnvSource, Request, shortest
 from fastrl.envs.card import CardEnv
 from fastrl.envs.compiled import CompiledEnv, defines, instantiate, mistake, scalar_fields
-from fastrl.envs.compiler import card
+from fastrl.envs.compiler import card, carryover
 from fastrl.envs.compiler.rows import Rows
 from fastrl.envs.native import NativeEnv
 from fastrl.envs.options import EnvOptions
@@ -84,6 +84,10 @@ class CompiledSource(EnvSource):
         self.env = env = instantiate(kind, kwargs)
         if options.action_mask is None and defines(env, "action_mask") and not can_mask(env.action_space):
             raise mistake(kind, "a mask needs discrete actions. Remove action_mask, or use --no-action-mask.")
+        if options.action_mask is None and hasattr(env, "action_masks") and not defines(env, "action_mask"):
+            raise mistake(
+                kind, "fastrl would not call action_masks. Write action_mask(self, mask), which fills `mask`."
+            )
         options = options.given_mask(defines(env, "action_mask"))
         super().__init__(Spec.of(name, env.observation_space, env.action_space, options=options), options)
         self.fps = env.render_fps
@@ -110,7 +114,16 @@ class CompiledSource(EnvSource):
             return str(reason)
         return ""
 
+    @functools.cached_property
+    def _carryover(self) -> str:
+        """The warning about state that `reset` skips, or ""."""
+        if self.env._trusted or self.options.uncompiled:
+            return ""
+        return carryover.warning(Rows(self.env, self.spec, 1, None, ()))
+
     def _build(self, request: Request) -> BatchedEnv:
+        if self._carryover:
+            self.notices.warn(self._carryover)
         limit = shortest(self.env.max_episode_steps, request.time_limit)
         common = self.spec, self.env, request.num_envs, request.seed, request.backend, limit and int(limit)
         if request.backend.device.type == "cpu":

@@ -247,6 +247,26 @@ class Recurses(Base):
         return endless(1), False
 
 
+class MissingValue(Base):
+    def observe(self, obs):
+        obs[1] = math.nan  # here
+
+
+class ReturnsInfo(Base):
+    def step(self, action, rng):  # here
+        return 0.0, False, {"x": self.x}
+
+
+class OldGenerator(Base):
+    def reset(self, rng):
+        self.count = rng.randint(0, 3)  # here
+
+
+class ReadsTable(Base):
+    def reset(self, rng):
+        self.x = self.rows[0][1]  # here
+
+
 class Stuck(Base):
     def action_mask(self, mask):  # here
         mask[0] = mask[1] = False
@@ -264,6 +284,9 @@ class Stuck(Base):
         (NanReward, RunError, "NaN or infinite reward. self.x is NaN after"),
         (Recurses, RunError, "RecursionError"),
         (Stuck, RunError, "no legal action"),
+        (MissingValue, RunError, r"NaN or infinite observation, in obs\[1\]"),
+        (ReturnsInfo, UsageError, "not 3 values.*--info reports numbers in `state`"),
+        (OldGenerator, UsageError, "no attribute 'randint'. It has random, uniform, integers"),
     ],
 )
 def test_a_mistake_gives_a_short_message_with_its_line(kind, error, words):
@@ -288,6 +311,30 @@ def test_a_mistake_gives_a_short_message_with_its_line(kind, error, words):
 def test_a_request_that_the_class_cannot_meet_is_refused(options, words):
     with pytest.raises(UsageError, match=words):
         make_envs(Base, **options)
+
+
+@pytest.mark.parametrize(
+    ("rows", "words"),
+    [
+        (np.array([["2024-01-01", 1.5]], object), "an array of Python objects. .* leave out any text or dates"),
+        (np.array([("2024-01-01", 1.5)], "O,f8"), "an array of Python objects"),
+        (type("DataFrame", (), {"to_numpy": None, "__module__": "pandas"})(), r"a DataFrame. .*to_numpy\(float\)"),
+        ({0: (1.0, 2.0)}, "a dict. .* an attribute of its own"),
+    ],
+)
+def test_a_table_that_is_not_numbers_is_refused_with_a_remedy(rows, words):
+    with pytest.raises(UsageError, match=f"self.rows is {words}"):
+        make_envs(type("Table", (ReadsTable,), {"rows": rows}))
+
+
+def test_a_mask_under_its_gymnasium_name_is_not_ignored():
+    class Ported(Base):
+        def action_masks(self):
+            return [True, False]
+
+    with pytest.raises(UsageError, match=r"would not call action_masks. Write action_mask\(self, mask\)"):
+        make_envs(Ported)
+    assert not make_envs(Ported, action_mask=False, uncompiled=True).spec.masked
 
 
 def test_print_works_uncompiled(capsys):

@@ -92,7 +92,7 @@ class Beyond(Base):
         (MisspeltStore, UsageError, "no part 'gaer'"),
         (Indexed, UsageError, "must be written out as a string"),
         (Outside, RunError, r"gave \[3\], outside its observation space"),
-        (Infinite, RunError, "NaN or infinite observation"),
+        (Infinite, RunError, r"NaN or infinite observation, in obs\['level'\]\[1\]\."),
         (TooLong, RunError, "ValueError"),
         (Beyond, RunError, "IndexError"),
     ],

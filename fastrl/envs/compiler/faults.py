@@ -8,7 +8,7 @@ import itertools
 import sys
 import traceback
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -71,7 +71,9 @@ def _explain(rows: Rows, row: int, who: str, error: Exception | None, watch: "_W
             return RunError(place(*where, problem) if where else f"{home(env.step)}: {problem}")
         case driver.BadObservation():
             value = rows.canvas.outsider(row)
-            what = "a NaN or infinite observation" if value is None else f"{value}, outside its observation space"
+            entry = next(_non_finite(rows.canvas.observation(row), "obs"), "obs")
+            what = f"{value}, outside its observation space"
+            what = f"a NaN or infinite observation, in {entry}" if value is None else what
             problem, where = f"{who} gave {what}.{watch.note}", watch.spoiled or watch.returns.get("observe")
             return RunError(place(*where, problem) if where else f"{home(env.observe)}: {problem}")
         case driver.NoLegalAction():
@@ -86,6 +88,15 @@ def _explain(rows: Rows, row: int, who: str, error: Exception | None, watch: "_W
         return RunError(place(*watch.returns["step"], "step must return two numbers, (reward, terminated)."))
     said = describe_error(error) if error else "an error"
     return RunError(f"{home(env.step)}: {who} raised {said.rstrip('.')}. Run it with --uncompiled to find the line.")
+
+
+def _non_finite(observation: Any, name: str) -> Iterator[str]:
+    """Yields the entries of an observation that are NaN or infinite, as `observe` would write them."""
+    if isinstance(observation, dict):
+        for key, part in observation.items():
+            yield from _non_finite(part, f"{name}[{key!r}]")
+    else:
+        yield from (f"{name}{index}" for index in np.argwhere(~np.isfinite(np.atleast_1d(observation))).tolist())
 
 
 def _frames(error: Exception) -> list[traceback.FrameSummary]:

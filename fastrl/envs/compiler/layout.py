@@ -65,9 +65,10 @@ class Layout:
     name: str
     members: dict[str, Any]
     hint: str = ""  # for a user who names another attribute
+    suggests: bool = True  # whether that user is also offered the nearest name
 
     def unknown(self, name: str) -> str:
-        return f"{self.name} has no attribute {name!r}.{suggest(name, self.members, 1)} {self.hint}"
+        return f"{self.name} has no attribute {name!r}.{suggest(name, self.members, 1) * self.suggests} {self.hint}"
 
 
 @dataclasses.dataclass(frozen=True)

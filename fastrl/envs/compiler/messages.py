@@ -6,11 +6,14 @@ import types
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from fastrl.envs.compiler.meaning.sites import READ_ONLY
 from fastrl.errors import UsageError
 
 _OURS, _BATCH = str(Path(__file__).parent), str(Path(__file__).parents[1] / "native.py")
 FILL = "it must fill its argument in place, as in obs[0] = x, and return nothing."
+NOT_RETURNED = "`observe` gives the observation, max_episode_steps truncates, and --info reports numbers in `state`."
 _TRANSLATIONS = {
     r"Cannot bind 'args=\(rng": "this method of `rng` does not take these arguments.",
     r"compiler re-entrant": "a method cannot call itself. Write a loop, or a function outside the class.",
@@ -50,6 +53,18 @@ def compile_error(name: str, code: types.CodeType, error: Exception) -> UsageErr
         said = [row.strip() for row in text.splitlines() if row.strip() and not row.strip().startswith(noise)]
         problem = (said or [type(error).__name__])[0][:300]
     return UsageError(place(code.co_filename, line, f"cannot compile {name}: {problem}"))
+
+
+def unreadable(name: str, value: Any) -> str:
+    """Says what to make of an attribute that compiled code cannot read."""
+    kind, remedy = f"a {type(value).__name__}", "make it a number or an array"
+    if isinstance(value, np.ndarray):
+        kind, remedy = "an array of Python objects", "leave out any text or dates, and convert it by .astype(float)"
+    elif hasattr(value, "to_numpy"):
+        remedy = 'take the columns that you need as arrays, as in table["price"].to_numpy(float)'
+    elif isinstance(value, dict):
+        remedy = "give each entry an attribute of its own"
+    return f"{name} is {kind}. In configure(), {remedy}."
 
 
 def is_users(file: str) -> bool:

@@ -5,12 +5,14 @@ itself, can be cached, and serves batches of any size and parameters of any valu
 of a method that assigns to array fields.
 """
 
+import contextlib
 import functools
 import operator
 import uuid
 from typing import Any
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, errors, types
 from numba.core.typing.templates import AbstractTemplate, AttributeTemplate, infer_getattr, infer_global
@@ -21,6 +23,7 @@ from fastrl.envs.compiler.layout import Column, Constant, Gathered, Layout, Meth
 from fastrl.envs.compiler.meaning import kinds
 from fastrl.envs.compiler.meaning.arithmetic import Arithmetic, Number
 from fastrl.envs.compiler.meaning.fields import Bindings, bound_type
+from fastrl.envs.compiler.messages import unreadable
 
 _WORD, _BYTES = ir.IntType(64), ir.IntType(8).as_pointer()
 
@@ -65,11 +68,10 @@ class ObjectType(types.Type):
             case Method():
                 return self._bound.setdefault(name, types.BoundFunction(_method_template(name), self))
             case Constant(value):
-                try:
-                    return numba.typeof(self.translate(value))
-                except ValueError:
-                    problem = f"self.{name} is a {type(value).__name__}. Make it a number or an array in configure()."
-                    raise errors.TypingError(problem) from None
+                if not (isinstance(value, np.ndarray) and value.dtype.hasobject):
+                    with contextlib.suppress(ValueError):
+                        return numba.typeof(self.translate(value))
+                raise errors.TypingError(unreadable(f"self.{name}", value))
         raise errors.TypingError(self.layout.unknown(name))
 
 

@@ -149,8 +149,9 @@ def _check_returns(rows: Rows, row_type: ObjectType) -> None:
     for name in ("step", "observe", "action_mask"):
         for signature in env_type.method(name).dispatcher.nopython_signatures:
             result, method = signature.return_type, getattr(type(rows.env), name)
-            pair = isinstance(result, types.BaseTuple) and len(result) == 2
-            if name == "step" and not (pair and all(isinstance(x, types.Number | types.Boolean) for x in result)):
-                raise mistake(method, f"it must always return two numbers, (reward, terminated), not {result}.")
+            count = len(result) if isinstance(result, types.BaseTuple) else 1
+            if name == "step" and not (count == 2 and all(isinstance(x, types.Number | types.Boolean) for x in result)):
+                given = f"{count} values. {messages.NOT_RETURNED}" if count > 2 else f"{types.unliteral(result)}."
+                raise mistake(method, f"it must always return two numbers, (reward, terminated), not {given}")
             if name != "step" and result != types.none:
                 raise mistake(method, messages.FILL)

@@ -56,7 +56,7 @@ class Rows:
             "record": table.column(self.words),
             "time_limit": table.shared(time_limit or NO_LIMIT),
             "measures": Gathered(tuple(state[name] for name in info)),
-            "rng": Layout("rng", {"stream": stream, "counter": counter} | draws, f"It has {public}."),
+            "rng": Layout("rng", {"stream": stream, "counter": counter} | draws, f"It has {public}.", suggests=False),
             "run": Method(driver.Row.run),
             "call": Method(driver.Row.call),
             "play": Method(driver.Row.play),

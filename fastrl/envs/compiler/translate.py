@@ -43,6 +43,8 @@ class Translator:
 
     Attributes:
         names: Every name that the translated functions mention.
+        assigned: The attributes that they bind to another value.
+        updated: The attributes that they change by an operator such as `+=`.
         sources: Their code and the constants that they reach, in an order that shows what each name stands for.
         recursive: The code of each function that may call itself.
         arguments: For each `specialised` function, the kinds of number in its arguments.
@@ -56,12 +58,13 @@ class Translator:
         """
         self.env, self.trusted, self.trail, self._lines = env, trusted, trail, lines
         self.names: set[str] = set()
+        self.assigned: set[str] = set()
+        self.updated: set[str] = set()
         self.sources: list[Any] = []
         self.failures: dict[Any, Exception] = {}
         self.recursive: set[types.CodeType] = set()
         self.arguments: dict[Any, dict[str, kinds.Shape]] = {}
         self.writes = Writes()
-        self._assigned: set[str] = set()  # the attributes that are bound to another value
         self._copies: dict[Any, Any] = {}
         self._specialised: dict[tuple, Any] = {}
         self._lists: dict[int, tuple[np.ndarray, kinds.Kinds]] = {}  # the arrays that stand for lists, by id
@@ -69,6 +72,14 @@ class Translator:
         self._pipeline = type("Pipeline", (_Pipeline,), {"translator": self})
         self.rebound = functools.cache(self._rebound)
         cpu_target.target_context.refresh()  # so that numba knows every function that it has an implementation of
+
+    @classmethod
+    def reaching(cls, env: Layout, *methods: str) -> "Translator":
+        """Returns one that has translated just these methods of the env, and all that they call."""
+        translator = cls(env, trusted=False)
+        translator.names.update(methods)
+        translator.reach(env)
+        return translator
 
     def __call__(self, value: Any, names: tuple[str, ...] = ()) -> Any:
         """Returns what numba should see for a value. `names` select the attributes of a module, class or object."""
@@ -116,10 +127,8 @@ class Translator:
 
     def _rebound(self, method: str) -> tuple[str, ...]:
         """Returns the array fields that a method of the env, or anything that it calls, may bind to other arrays."""
-        other = Translator(self.env, self.trusted)
-        other.names.add(method)
-        reached = other.reach(self.env).items()
-        return tuple(name for name, x in reached if isinstance(x, Column) and x.shape and name in other._assigned)
+        assigned, members = self.reaching(self.env, method).assigned, self.env.members
+        return tuple(name for name in sorted(assigned) if isinstance(x := members.get(name), Column) and x.shape)
 
     def specialised(self, dispatcher: Any, arguments: dict[str, kinds.Shape]) -> Any:
         """Returns the copy of a translated function for arguments that hold other kinds than their types suggest."""
@@ -138,7 +147,8 @@ class Translator:
         names = tuple(dict.fromkeys(name for inner in _nested(code) for name in inner.co_names))
         known = [name for name in names if name in function.__globals__]
         self.names.update(names)
-        self._assigned.update(name for inner in _nested(code) for name in _assigned(inner))
+        for name, in_place in (store for inner in _nested(code) for store in _stores(inner)):
+            (self.updated if in_place else self.assigned).add(name)
         self.sources += [code, function.__defaults__, function.__kwdefaults__, known]
         scope = {"__name__": __name__, "__builtins__": vars(builtins)}  # a module that a cache can import
         cells = tuple(types.CellType() for _ in function.__closure__ or ())
@@ -173,14 +183,14 @@ class Translator:
 
 
 @functools.lru_cache(1024)
-def _assigned(code: types.CodeType) -> frozenset[str]:
-    """Returns the attributes that some code assigns to, other than by an operator such as `+=`."""
+def _stores(code: types.CodeType) -> frozenset[tuple[str, bool]]:
+    """Returns each attribute that some code assigns to, and whether it does so by an operator such as `+=`."""
     found = set()
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     for operation, swap, step in zip(steps, steps[1:], steps[2:], strict=False):
         in_place = operation.opname == "BINARY_OP" and operation.argrepr.endswith("=") and swap.opname == "SWAP"
-        if step.opname == "STORE_ATTR" and not in_place:
-            found.add(step.argval)
+        if step.opname == "STORE_ATTR":
+            found.add((step.argval, in_place))
     return frozenset(found)
 
 
