@@ -12,7 +12,7 @@ from rich.table import Column, Table
 from fastrl.runs.files import replacing
 from fastrl.runs.progress import open_console
 from fastrl.runs.summary import describe_mean
-from fastrl.tuning.results import Leg, ranked
+from fastrl.tuning.results import Leg
 from fastrl.tuning.search import Search
 
 _ROWS = 8
@@ -48,7 +48,7 @@ def _table(search: Search) -> Table:
     numbers = [Column(name, justify="right", no_wrap=True) for name in ("return", "trained", "steps")]
     settings = Column("settings", overflow="fold")
     table = Table("trial", "agent", *numbers, settings, title=title, title_justify="left", box=box.SIMPLE_HEAD)
-    for leg in ranked(latest)[:_ROWS]:
+    for leg in search.results.peaks()[:_ROWS]:
         figures = _score(leg), f"{leg.train_seconds:.1f} s", f"{leg.env_steps:,}"
         table.add_row(str(leg.trial), leg.agent, *figures, _settings(leg))
     return table

@@ -62,6 +62,13 @@ class Results:
         """Returns the last leg of each trial."""
         return list({leg.trial: leg for leg in self.legs}.values())
 
+    def peaks(self) -> list[Leg]:
+        """Returns the leg of each trial with its highest score, the best first."""
+        found: dict[int, Leg] = {}
+        for leg in ranked(self.legs):
+            found.setdefault(leg.trial, leg)
+        return list(found.values())
+
     def best(self) -> Leg | None:
         """Returns the leg with the highest score, which need not be its trial's last."""
         return next(iter(ranked(self.legs)), None)

@@ -69,6 +69,8 @@ def test_defaults_that_start_slowly_still_win_and_a_late_collapse_does_not():
     Path("s").rename("earlier")
     results, _ = simulate(lambda table: table["seconds"] if table["seconds"] < 3 else -5, seconds=10, agents=["ppo"])
     assert results.best().eval_return > 1 and results.is_kept(results.best())
+    assert results.peaks()[0] == results.best() and len(results.peaks()) == len(results.latest())
+    assert results.best() not in results.latest()  # so a table of those would not show the winner
 
 
 def test_failures_end_it_only_if_nothing_works():
