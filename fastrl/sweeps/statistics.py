@@ -67,12 +67,13 @@ def _figures(name: str, summaries: list[dict[str, Any]]) -> dict[str, Any]:
 
 def describe(group: dict[str, Any]) -> str:
     """Returns the figures of one group in words."""
-    returns, (low, high) = group["eval_return"], group["eval_return"]["range"]
-    info = "".join(f"; {key} IQM {_with_interval(values, ',.4g')}" for key, values in group["eval_info"].items())
+    returns = group["eval_return"]
+    median, low, high = map(_rounded, (returns["median"], *returns["range"]))
+    info = "".join(f"; {key} IQM {_with_interval(values)}" for key, values in group["eval_info"].items())
     seconds = group["train_seconds"]["median"]
     return (
-        f"eval return IQM {_with_interval(returns, ',.2f')}, median {returns['median']:,.2f} ({low:,.2f} to "
-        f"{high:,.2f}) over {group['seeds']} seed(s){info}; median {seconds:,.1f} s of training"
+        f"eval return IQM {_with_interval(returns)}, median {median} ({low} to {high}) over {group['seeds']} "
+        f"seed(s){info}; median {seconds:,.1f} s of training"
     )
 
 
@@ -91,6 +92,11 @@ def verdict(groups: list[dict[str, Any]]) -> str:
     return f"Best: {best['group']}, but its interval overlaps that of {'; '.join(close)}. More --seeds would tell."
 
 
-def _with_interval(figures: dict[str, Any], style: str) -> str:
-    interval = figures["interval"] and " to ".join(format(edge, style) for edge in figures["interval"])
-    return format(figures["iqm"], style) + (f" (95% interval {interval})" if interval else "")
+def _with_interval(figures: dict[str, Any]) -> str:
+    interval = figures["interval"] and " to ".join(map(_rounded, figures["interval"]))
+    return _rounded(figures["iqm"]) + (f" (95% interval {interval})" if interval else "")
+
+
+def _rounded(value: float) -> str:
+    """Returns four significant digits, or a larger number whole."""
+    return format(value, "z,.0f" if abs(value) >= 1000 else "z,.4g")
