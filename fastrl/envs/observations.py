@@ -88,6 +88,12 @@ def leaves(layout: Layout) -> Iterator[Layout]:
         yield from leaves(part)
 
 
+def keys_to(layout: Layout, leaf: Layout) -> str:
+    """Returns the keys that lead from a layout to one of its leaves, such as "['car'][0]"."""
+    holders = ((key, part) for key, part in layout.get("parts", []) if any(x is leaf for x in leaves(part)))
+    return "".join(f"[{key!r}]{keys_to(part, leaf)}" for key, part in holders)
+
+
 def leaf_values(layout: Layout, raw: Any) -> Iterator[tuple[Layout, Any]]:
     """Yields each leaf of a layout with its part of the raw observations."""
     if layout["type"] != "parts":
@@ -209,9 +215,9 @@ def encode_flat(leaf: Layout, raw: Any) -> np.ndarray:
     if batch.ndim == 0 or list(batch.shape[1:]) not in (shape, shape or [1]):
         raise wrong_shape(shape, batch.shape)
     index = batch.reshape(len(batch), len(counts)) - np.array(starts)
-    if not ((index >= 0) & (index < counts) & (index == np.floor(index))).all():
+    if not (inside := (index >= 0) & (index < counts) & (index == np.floor(index))).all():
         among = f"{counts[0]} values from {starts[0]}" if len(counts) == 1 else f"{counts} values from {starts}"
-        raise UsageError(f"Expected observations among {among}, not {batch}.")
+        raise UsageError(f"Expected observations among {among}, not {batch[inside.all(1).argmin()]}.")
     hot = np.zeros((len(batch), sum(counts)), np.float32)
     np.put_along_axis(hot, index.astype(np.int64) + np.cumsum([0, *counts[:-1]]), 1, axis=1)
     return hot

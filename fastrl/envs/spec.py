@@ -209,11 +209,15 @@ class Spec:
             return layouts.encode_box(self.observations, raw)
         vectors, images = [], []
         for leaf, value in layouts.leaf_values(self.observations, raw):
-            if self.image_shapes and layouts.is_image(leaf):
-                image = layouts.encode_box(leaf, value)
-                images.append(image.reshape(len(image), layouts.width(leaf)))
-            else:
-                vectors.append(layouts.encode_flat(leaf, value))
+            try:
+                if self.image_shapes and layouts.is_image(leaf):
+                    image = layouts.encode_box(leaf, value)
+                    images.append(image.reshape(len(image), layouts.width(leaf)))
+                else:
+                    vectors.append(layouts.encode_flat(leaf, value))
+            except UsageError as error:
+                keys = layouts.keys_to(self.observations, leaf)
+                raise UsageError(f"{error}{f' That is in obs{keys}.' * bool(keys)}") from None
         if len(sizes := {len(part) for part in vectors + images}) > 1:
             raise UsageError(f"The parts of a batch of observations must have one length, not {sorted(sizes)}.")
         if not images:

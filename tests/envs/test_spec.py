@@ -15,6 +15,12 @@ def test_nested_observations_are_laid_side_by_side():
     assert spec.shape == (7,) and encoded.dtype == np.float32 and encoded.tolist() == [[0, 1, 0, 7, 8, 1, 0]]
 
 
+def test_a_value_outside_its_space_is_named_with_its_part():
+    spec = Spec.of("toy", spaces.Dict(a=TWO, b=spaces.Tuple([TWO, TWO])), TWO)
+    with pytest.raises(UsageError, match=r"among 2 values from 0, not 5. That is in obs\['b'\]\[1\].$"):
+        spec.encode({"a": [0, 1, 0], "b": ([1, 1, 1], [0, 5, 1])})
+
+
 def test_images_arrive_channels_first():
     spec = Spec.of("toy", spaces.Box(0, 255, (8, 9, 3), np.uint8), TWO)
     raw = np.random.default_rng(0).integers(0, 256, (2, 8, 9, 3), np.uint8)
