@@ -16,6 +16,7 @@ from fastrl.runs.config import SHARED
 
 T = TypeVar("T")
 
+_POSITIONALS = {"dir": "The folder that a command saved in.", "dir...": "The folders of runs or sweeps."}
 _METAVARS = {int: "N", float: "X", collections.abc.Callable: "MODULE:FUNCTION"}
 
 
@@ -48,7 +49,7 @@ def parse(
     """
     flags: list[Any] = []
     for name in positional:
-        argument = tyro.conf.arg(metavar=name.upper(), help_behavior_hint="")
+        argument = tyro.conf.arg(metavar=name.upper(), help=_POSITIONALS.get(name), help_behavior_hint="")
         if name.endswith("..."):
             flags.append((name.removesuffix("..."), Annotated[tyro.conf.Positional[tuple[str, ...]], argument], ()))
         else:

@@ -4,9 +4,12 @@ import functools
 import importlib
 import sys
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from fastrl.errors import UsageError, suggest
+
+WHERE_TO_RUN = "Work in the folder that holds the module, or add that to PYTHONPATH."
 
 
 def is_reference(value: Any) -> bool:
@@ -20,17 +23,21 @@ def look_in_working_folder() -> None:
         sys.path.append(str(Path.cwd()))
 
 
+def import_module(name: str, reference: str) -> ModuleType:
+    """Imports the module of a `reference` that the user has given."""
+    look_in_working_folder()
+    try:
+        return importlib.import_module(name)
+    except Exception as error:
+        missing = isinstance(error, ModuleNotFoundError) and error.name == name.partition(".")[0]
+        hint = " Leave out the .py." if name.endswith(".py") else f" {WHERE_TO_RUN}" * missing
+        raise UsageError(f"Cannot import {name!r} for {reference}: {type(error).__name__}: {error}.{hint}") from error
+
+
 def imported(reference: str) -> Any:
     """Imports and returns what `module:Name` names. Call it only for a name that the user has given."""
     module_name, _, name = reference.partition(":")
-    look_in_working_folder()
-    try:
-        module = importlib.import_module(module_name)
-    except Exception as error:
-        hint = " Leave out the .py." if module_name.endswith(".py") else ""
-        raise UsageError(
-            f"Cannot import {module_name!r} for {reference}: {type(error).__name__}: {error}.{hint}"
-        ) from error
+    module = import_module(module_name, reference)
     try:
         return functools.reduce(getattr, name.split("."), module)
     except AttributeError:

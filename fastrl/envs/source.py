@@ -244,7 +244,8 @@ def _registered(env: str, kwargs: dict[str, Any], options: EnvOptions, num_envs:
     if found is None:
         known = [*gymnasium.registry] if module else [known for ids in catalogue().values() for known in ids]
         missing = "" if module or pool.library() else " envpool, which has the Atari games, is not installed."
-        raise UsageError(f"Unknown env {env!r}.{suggest(name, known)}{missing} `fastrl envs` lists the ids.")
+        forms = "`fastrl envs` lists the ids, and a class Name in your module.py is module:Name."
+        raise UsageError(f"Unknown env {env!r}.{suggest(name, known)}{missing} {forms}")
     entry, full = gymnasium.registry[found], f"{module}:{found}" if module else found
     if entry.entry_point and not options.vector_entry_point:
         return GymnasiumSource(env, functools.partial(gymnasium.make, full), kwargs, options)
@@ -276,12 +277,7 @@ def _module(name: str) -> str:
 
 def _import(module: str, env: str) -> None:
     if _module(module) != "__main__":
-        code.look_in_working_folder()
-        try:
-            __import__(module)
-        except Exception as error:
-            hint = " Leave out the .py." if module.endswith(".py") else ""
-            raise UsageError(f"Cannot import {module!r} for {env}: {type(error).__name__}: {error}.{hint}") from error
+        code.import_module(module, env)
 
 
 def _named(module: str, name: str) -> Any:

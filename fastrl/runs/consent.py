@@ -58,7 +58,7 @@ def _refusal(reference: str, option: str, where: object) -> UsageError:
     return UsageError(
         f"The {option} of {where} is {reference}, and fastrl imports no code that only a run's files name. "
         f"If you trust that code, name it: --{option.replace('_', '-')} {shlex.quote(reference)}, "
-        f"or in Python {option}={reference!r}."
+        f"or in Python {option}={reference!r}.{'' if _place(reference) else f' {code.WHERE_TO_RUN}'}"
     )
 
 
@@ -67,13 +67,18 @@ def _is_env_class(found: Any) -> bool:
     return isinstance(found, type) and issubclass(found, kinds)
 
 
-def _note(reference: str) -> Path:
-    """Returns the path of the empty file that stands for this name, as it would be found from here."""
+def _place(reference: str) -> Path | None:
+    """Returns where a name's module or package would be found from here, if anywhere."""
     code.look_in_working_folder()
     try:
         found = importlib.util.find_spec(reference.partition(":")[0].partition(".")[0])  # imports nothing
     except (ImportError, ValueError):
         found = None
     place = found and (found.origin or next(iter(found.submodule_search_locations or ()), None))
-    digest = hashlib.sha256(os.fsencode(f"{reference} {place and Path(place).resolve()}")).hexdigest()
+    return Path(place).resolve() if place else None
+
+
+def _note(reference: str) -> Path:
+    """Returns the path of the empty file that stands for this name, as it would be found from here."""
+    digest = hashlib.sha256(os.fsencode(f"{reference} {_place(reference)}")).hexdigest()
     return user_path(os.environ.get("XDG_STATE_HOME") or "~/.local/state") / "fastrl" / "named-envs" / digest

@@ -62,8 +62,8 @@ class Loop:
         closed = self._has_final_score() and (folder / SUMMARY).exists()
         if closed and (self._spent() or self._reached_target()):
             raise AlreadyFinished(
-                f"{folder} has finished, at step {steps:,}. To go on, give a larger total --steps or "
-                "--seconds, or a higher --target-return."
+                f"{folder} has finished, at step {steps:,} and {self.clock.seconds('train'):,.1f} s. To go on, give a "
+                "larger total --steps or --seconds, or a higher --target-return."
             )
 
     def run(self, folder: Path, reports: Reports) -> None:

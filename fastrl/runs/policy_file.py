@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from fastrl.config.values import from_table, user_path
 from fastrl.envs.spec import Spec
 from fastrl.errors import UsageError
 from fastrl.runs import archive
-from fastrl.runs.folder import BEST, POLICY
+from fastrl.runs.folder import BEST, POLICY, SWEEP
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +34,9 @@ def write(path: Path, table: dict[str, Any], spec: Spec, actor: dict[str, Any], 
 def read(path: str | os.PathLike[str], best: bool = False) -> SavedPolicy:
     """Reads a policy file, or the latest or the best policy of a run folder."""
     path = user_path(path)
+    if (path / SWEEP).exists():
+        one = min((x.parent for x in path.rglob(POLICY)), default=path / "seed-0")
+        raise UsageError(f"{path} is a sweep. Name one of its runs, such as {shlex.quote(str(one))}.")
     file = path if path.is_file() else path / (BEST if best else POLICY)
     saved = archive.load(file, "policy")
     settings, spec = from_table(saved["settings"]), Spec(**saved["spec"])

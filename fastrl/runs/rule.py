@@ -27,7 +27,12 @@ class Rule(Actor):
         layout, rows = self.spec.observations, len(obs)
         raw = _box(layout, obs.numpy()) if layout["type"] == "box" else _parts(layout, obs.numpy())[0]
         mask = [action_mask.numpy().copy()] if self._takes_mask and action_mask is not None else []
-        actions = self._encoded(layouts.to_numpy(self._function(raw, *mask)), rows)
+        try:
+            chosen = self._function(raw, *mask)
+        except Exception as error:
+            error.add_note(f"A rule gets a batch of observations, here {rows}, and must return an action for each.")
+            raise
+        actions = self._encoded(layouts.to_numpy(chosen), rows)
         if action_mask is not None:
             places = actions.reshape(rows, -1) + torch.tensor(np.cumsum([0, *self.spec.action_groups[:-1]]))
             if not action_mask.gather(1, places).all():

@@ -71,7 +71,7 @@ def test_outside_envs_restart_their_episodes_and_the_seam_stays_out_of_replay(ca
 def test_resume_refuses_what_it_cannot_do():
     fastrl.train("dqn", "CartPole-v1", steps=32, capacity=100_000, out="run", quiet=True)
     for path, options, message in [
-        ("run", {}, "has finished"),
+        ("run", {}, r"has finished, at step 32 and \d+\.\d s"),
         ("run", {"steps": 16}, "has finished"),
         ("run", {"gamma": 0.1}, "not gamma"),
         ("nowhere", {}, "holds no run"),

@@ -1,5 +1,7 @@
 import dataclasses
+import importlib
 import json
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -11,6 +13,7 @@ import fastrl
 from fastrl.cli import main
 from fastrl.envs.options import EnvOptions
 from fastrl.envs.spec import Spec
+from fastrl.runs import consent
 from fastrl.runs.rule import Rule
 from fastrl.sweeps.statistics import spread, verdict
 from tests.toys import Doors, Raft
@@ -95,6 +98,28 @@ def test_an_env_given_as_its_class_gets_the_runs_arguments():
 def test_a_rule_that_gives_no_actions_is_refused(rule, words):
     with pytest.raises(fastrl.UsageError, match=words):
         fastrl.evaluate(rule, "CartPole-v1")
+
+
+def test_a_rule_for_one_observation_fails_with_a_note_on_batches():
+    with pytest.raises(ValueError, match="truth value") as caught:
+        fastrl.evaluate(lambda obs: 1 if obs[2] > 0 else 0, "CartPole-v1", episodes=7)
+    assert "a batch of observations, here 7" in caught.value.__notes__[0]
+
+
+def test_a_sweep_is_no_policy_and_offers_one_of_its_runs():
+    fastrl.train("ppo", "CartPole-v1", steps=1, quiet=True, eval_episodes=2, out="grid/lr=1/seed-4")
+    Path("grid/sweep.toml").touch()
+    with pytest.raises(fastrl.UsageError, match=r"grid is a sweep\. Name one of its runs, such as grid/lr=1/seed-4"):
+        fastrl.evaluate("grid")
+
+
+def test_a_run_whose_env_is_in_another_folder_says_where_to_work():
+    with pytest.raises(fastrl.UsageError, match=r"name it: --env boutique:Shop.*Work in the folder"):
+        consent.require_env("boutique:Shop", "env", "run")
+    Path("boutique.py").touch()
+    importlib.invalidate_caches()
+    with pytest.raises(fastrl.UsageError, match=r"env='boutique:Shop'\.$"):
+        consent.require_env("boutique:Shop", "env", "run")
 
 
 def test_a_sweep_names_its_winner_and_says_whether_that_is_clear():

@@ -212,6 +212,8 @@ def _build_env(name: str, factory: Callable[..., Any], /, **arguments: Any) -> A
         raise UsageError(f"{name} returns a CompiledEnv. Give that class as env, and its parameters as env_kwargs.")
     if not isinstance(env, gymnasium.vector.VectorEnv | gymnasium.Env):
         remedy = " Return one env without its VecEnv: fastrl batches and normalizes." * hasattr(env, "step_wait")
+        if type(env) is factory and not remedy:
+            raise UsageError(f"{name} must be a subclass of gymnasium.Env, its VectorEnv or fastrl.CompiledEnv.")
         raise UsageError(f"{name} must return a Gymnasium env or vector env, not {type(env).__name__}.{remedy}")
     return env
 
