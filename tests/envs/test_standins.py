@@ -165,6 +165,9 @@ def test_an_id_that_was_registered_again_keeps_its_changes(change, monkeypatch):
     assert find("FrozenLake-v1").backend == "gymnasium" and find("FrozenLake-v1", "envpool").backend == "envpool"
 
 
+ONCE_RETIRED = pytest.mark.skipif(gymnasium.__version__.startswith("1.1."), reason="Gymnasium 1.1 still has this env")
+
+
 @pytest.mark.parametrize(
     ("name", "kwargs", "backend"),
     [
@@ -174,7 +177,7 @@ def test_an_id_that_was_registered_again_keeps_its_changes(change, monkeypatch):
         ("CartPole-v1", {"max_episode_steps": 900}, "native"),
         ("CliffWalking-v1", {"is_slippery": True}, "envpool"),
         ("Hopper-v5", {"healthy_reward": 2.0}, "envpool"),
-        ("Hopper-v3", {}, "envpool"),
+        pytest.param("Hopper-v3", {}, "envpool", marks=ONCE_RETIRED),
     ],
 )
 def test_the_arguments_choose_the_backend(name, kwargs, backend):
