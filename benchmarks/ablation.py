@@ -7,96 +7,68 @@ that misses its score within the limit counts as twice the steps that it took. S
 the runs share the cores.
 """
 
-import argparse
-import concurrent.futures
 import contextlib
-import json
-import multiprocessing
-import statistics
-import tempfile
-import warnings
-from pathlib import Path
+from statistics import geometric_mean
+from typing import NamedTuple
 
-import fastrl
-from benchmarks.suite import ROWS, Row, code_version
-from fastrl.backend import machine
+from benchmarks import tables
+from benchmarks.common import grouped, parser_for, summary
+from benchmarks.suite import ROWS, Row
 from fastrl.config.values import parse
 from fastrl.runs.config import resolve
 
 LONGEST_LIMIT = 30
 
 
-def options_of(row: Row, change: str) -> dict:
-    pairs = (pair.split("=") for pair in change.split(",") if pair)
-    return {"env": row.env or row.task, "env_kwargs": row.env_kwargs} | {name: parse(text) for name, text in pairs}
+class Job(NamedTuple):
+    row: Row
+    seed: int
+    change: str
+
+
+def options_of(change: str) -> dict:
+    return {name: parse(text) for name, text in (pair.split("=") for pair in change.split(",") if pair)}
 
 
 def applies(row: Row, change: str) -> bool:
-    with contextlib.closing(resolve(row.agent, options_of(row, ""))) as usual:
+    with contextlib.closing(resolve(row.agent, row.source)) as usual:
         table = usual.table()
-    changed = {name: value for name, value in options_of(row, change).items() if not name.startswith("env")}
-    return any(table.get(name, value) != value for name, value in changed.items())
+    return any(table.get(name, value) != value for name, value in options_of(change).items())
 
 
-def attempt(row: Row, change: str, seed: int) -> dict:
-    budget = {"target_return": row.score, "seconds": row.seconds, "threads": 1, "device": "cpu"}
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
-        summary = fastrl.train(
-            row.agent, seed=seed, out=folder, quiet=True, **budget, **options_of(row, change)
-        ).summary
-    return {"steps": summary["env_steps"], "reached": summary["stopped_by"] == "target"}
+def attempt(job: Job) -> dict:
+    budget = {"target_return": job.row.score, "seconds": job.row.seconds, "threads": 1, "seed": job.seed}
+    run = summary(job.row.agent, **job.row.source, **budget, **options_of(job.change))
+    missed = run["stopped_by"] != "target"
+    return {"cost": run["env_steps"] * (1 + missed), "missed": missed}
 
 
-def table(changes: dict[tuple[str, str], list[Row]], results: dict[tuple, dict]) -> str:
-    lines = ["| Agent | Change | Steps, beside the defaults | Misses | By row |", "|---" * 5 + "|"]
-    for (agent, change), rows in changes.items():
-        ratios, misses = {}, [0, 0]
-        for row in rows:
-            seeds = [key[3] for key in results if key[:3] == (agent, row.task, change)]
-            pairs = [[results.get((agent, row.task, side, seed)) for side in (change, "")] for seed in seeds]
-            if pairs := [pair for pair in pairs if all(pair)]:
-                costs = [[run["steps"] * (2 - run["reached"]) for run in pair] for pair in pairs]
-                ratios[row.task] = statistics.geometric_mean(changed / usual for changed, usual in costs)
-                misses = [count + sum(not pair[side]["reached"] for pair in pairs) for side, count in enumerate(misses)]
-        if ratios:
-            by_row = ", ".join(f"{task} {ratio:.2f}" for task, ratio in ratios.items())
-            mean = statistics.geometric_mean(ratios.values())
-            lines.append(f"| {agent} | {change} | {mean:.2f} | {misses[0]}, beside {misses[1]} | {by_row} |")
-    return "\n".join(lines)
+def rows(done):
+    yield "Agent", "Change", "Steps, beside the defaults", "Misses", "By row"
+    usual = {(job.row.agent, job.row.task, job.seed): run for job, run in done if not job.change}
+    pairs = [(job, (job, run, usual[job.row.agent, job.row.task, job.seed])) for job, run in done if job.change]
+    for (agent, change), runs in grouped(pairs, lambda job: (job.row.agent, job.change)).items():
+        by_task = grouped([(job, run["cost"] / other["cost"]) for job, run, other in runs], lambda job: job.row.task)
+        ratios = {task: geometric_mean(some) for task, some in by_task.items()}
+        misses = ", beside ".join(str(sum(pair[side]["missed"] for pair in runs)) for side in (1, 2))
+        by_row = ", ".join(f"{task} {ratio:.2f}" for task, ratio in ratios.items())
+        yield agent, change, f"{geometric_mean(ratios.values()):.2f}", misses, by_row
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def main(argv: list[str] | None = None) -> None:
+    parser = parser_for(__doc__)
     parser.add_argument("changes", nargs="+", metavar="AGENT:NAME=VALUE,...")
-    parser.add_argument(
-        "--seeds", type=int, default=3, help="how many; rows with a limit of 3 s get four times as many"
-    )
-    parser.add_argument("--out", type=Path, default=Path("runs/ablation"), help="keeps the results of this code")
-    parser.add_argument("--report", action="store_true", help="print the saved results and run nothing")
-    args = parser.parse_args()
-    changes = {
-        (agent, change): [r for r in ROWS if r.agent == agent and r.seconds <= LONGEST_LIMIT and applies(r, change)]
-        for agent, change in (text.split(":") for text in args.changes)
-    }
-    file = args.out / f"{code_version()}.jsonl"
-    args.out.mkdir(parents=True, exist_ok=True)
-    file.touch()
-    results = {tuple(key): result for key, result in map(json.loads, file.read_text(encoding="utf-8").splitlines())}
-    jobs = {
-        (row.agent, row.task, side, seed): (row, side, seed)
-        for turn in range(0 if args.report else args.seeds)
-        for (_, change), rows in changes.items()
-        for row in rows
-        for seed in range(100 + 4 * turn, 101 + 4 * turn + 3 * (row.seconds <= 3))
-        for side in ("", change)
-    }
-    spawn = multiprocessing.get_context("spawn")
-    with concurrent.futures.ProcessPoolExecutor(machine.usable_cpus(), spawn) as pool, file.open("a") as lines:
-        running = {pool.submit(attempt, *job): key for key, job in jobs.items() if key not in results}
-        for future in concurrent.futures.as_completed(running):
-            results[running[future]] = future.result()
-            print(json.dumps([running[future], future.result()]), file=lines, flush=True)
-    print(table(changes, results))
+    parser.add_argument("--seeds", type=int, default=3, help="rows with a limit of 3 s get four times as many")
+    args = parser.parse_args(argv)
+    changes = [text.partition(":")[::2] for text in args.changes]
+    jobs = []
+    for row in (row for row in ROWS if row.seconds <= LONGEST_LIMIT):
+        some = [change for agent, change in changes if agent == row.agent and applies(row, change)]
+        seeds = range(100, 100 + args.seeds * (4 if row.seconds <= 3 else 1)) if some else ()
+        jobs += [Job(row, seed, change) for seed in seeds for change in ("", *some)]
+    if not jobs:
+        parser.error("that changes no setting of any quick row")
+    tables.run(tables.Table("ablation", jobs, attempt, rows, parallel=True, published=False))
 
 
 if __name__ == "__main__":

@@ -1,32 +1,21 @@
 """What several benchmarks share."""
 
 import argparse
-import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
-
-import torch
-from llvmlite.binding import get_host_cpu_name
+import warnings
 
 import fastrl
-
-
-def cpu_name():
-    """Returns the CPU's name with its design and instruction set, as virtual machines give one name to many CPUs."""
-    from fastrl.backend import machine  # The release imports this module too, and has no such package.
-
-    name = machine.hardware(machine.CPU)["cpu"]
-    return f"{name} {get_host_cpu_name()}, {torch.backends.cpu.get_cpu_capability()}"
+from fastrl.perf import measure
 
 
 def summary(agent, env, **options):
-    """Trains quietly in a temporary folder, and returns the run's summary."""
-    with tempfile.TemporaryDirectory() as out:
-        return fastrl.train(agent, env, out=out, quiet=True, **options).summary
+    """Trains quietly in a temporary folder, by default on the CPU, and returns the run's summary."""
+    with tempfile.TemporaryDirectory() as out, warnings.catch_warnings(action="ignore"):
+        return fastrl.train(agent, env, out=out, quiet=True, **{"device": "cpu"} | options).summary
 
 
 def launch_seconds(*arguments, **variables):
@@ -36,23 +25,19 @@ def launch_seconds(*arguments, **variables):
     return time.perf_counter() - start
 
 
-def launched_summary(agent, env, **options):
-    """Trains with `fastrl train` in a new process, and returns the run's summary with its "wall_seconds"."""
-    flags = [f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}") for name, value in options.items()]
-    with tempfile.TemporaryDirectory() as out:
-        wall = launch_seconds("-m", "fastrl", "train", agent, "--env", env, "--out", out, "--quiet", *flags)
-        return json.loads(Path(out, "summary.json").read_text()) | {"wall_seconds": wall}
+def windows(work, count=5, seconds=0.6):
+    """Yields the work per second in successive windows. Each follows one that warms the caches again."""
+    for _ in range(count):
+        yield measure.rates(work, 1, seconds)[0]
+
+
+def grouped(pairs, key):
+    """Returns the results of (job, result) pairs in lists, by each job's key."""
+    groups = {}
+    for job, result in pairs:
+        groups.setdefault(key(job), []).append(result)
+    return groups
 
 
 def parser_for(doc):
     return argparse.ArgumentParser(description=doc, formatter_class=argparse.RawDescriptionHelpFormatter)
-
-
-def choose(parser, *rows):
-    """Returns the functions that the command line names, or all of them, and its other arguments."""
-    by_name = {row.__name__: row for row in rows}
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"some of {', '.join(by_name)}; by default all")
-    args = parser.parse_args()
-    if unknown := set(args.rows) - by_name.keys():
-        parser.error(f"unknown rows: {', '.join(sorted(unknown))}")
-    return [by_name[name] for name in args.rows or by_name], args

@@ -1,137 +1,18 @@
-"""The rows of `benchmarks.compare`: what is measured, and beside what."""
+"""The tables of speed: what is timed, at which settings, and beside what."""
 
-from statistics import median
-from typing import NamedTuple
-
-RELEASE = "83162b8"
+from benchmarks.compare import Contest, Side, table
 
 
-class Side(NamedTuple):
-    label: str
-    function: str  # under this package
-    arguments: dict
-    release: bool = False  # whether it runs the last release in place of this checkout
-    avx2: bool = False  # whether its compiler is held to AVX2
-    wall: bool = False  # whether it stands for the wall times of the same runs
-
-    @property
-    def key(self):
-        call = f"{self.function}({', '.join(f'{name}={value!r}' for name, value in self.arguments.items())})"
-        return call + f" at {RELEASE}" * self.release + " with AVX2" * self.avx2 + " from launch to exit" * self.wall
-
-    @property
-    def is_peer(self):
-        return self.function.startswith("peers.") or self.release
-
-    @property
-    def needs_jax(self):
-        return self.function.startswith("peers.compiled.")
-
-
-class Contest(NamedTuple):
-    name: str
-    title: str
-    unit: str
-    ours: Side
-    other: Side | None = None
-
-    @property
-    def sides(self):
-        return [side for side in (self.ours, self.other) if side]
-
-    @property
-    def higher_is_better(self):
-        return self.unit.endswith("/s") or self.unit == "% of bare"
-
-    def ratios(self, results):
-        """Returns how many times better each of fastrl's samples is than the other side's median."""
-        other = median(results[self.other.key])
-        return [sample / other if self.higher_is_better else other / sample for sample in results[self.ours.key]]
-
-
-def ours(function, label="fastrl", **arguments):
-    return Side(label, f"ours.{function}", arguments)
-
-
-def learning(function, **arguments):
-    return Side("fastrl", f"learning.{function}", arguments)
+def ours(title, function, **arguments):
+    return Side(title, f"ours.{function}", arguments)
 
 
 def peer(label, function, **arguments):
     return Side(label, f"peers.{function}", arguments)
 
 
-def race(name, agent, env, score, label, make, seeds, eval_every):
-    """Against a Stable-Baselines3 agent. Both sides are evaluated equally often."""
-    shared = {"env": env, "score": score, "seeds": seeds, "eval_every": eval_every}
-    sides = (
-        learning("time_to_score", agent=agent, seconds=120, **shared),
-        peer(label, "sb3.time_to_score", make=make, **shared),
-    )
-    return Contest(name, f"`{agent}`, {env} to {score:,}", "s", *sides)
-
-
-def solo(name, agent, env, score, seeds, seconds, note="", **options):
-    side = learning("time_to_score", agent=agent, env=env, score=score, seeds=seeds, seconds=seconds, **options)
-    return Contest(name, f"`{agent}`, {env} to {score:,}{note}", "s", side)
-
-
-def with_wall_times(*contests):
-    """Yields each time to score, and after it the wall time of the same runs."""
-    for contest in contests:
-        yield contest
-        sides = (side._replace(wall=True) for side in contest.sides)
-        yield Contest(contest.name, f"{contest.title}, launch to exit", "s", *sides)
-
-
-def samplers():
-    for size in (32, 512):
-        tree = peer("Tianshou's tree", "tianshou.tree_microseconds", batch_size=size)
-        buffer = peer("cpprb", "cpprb.buffer_microseconds", batch_size=size)
-        for title, kind, other in (
-            ("Sum tree", "proportional", tree),
-            ("Sum tree", "proportional", buffer),
-            ("Rank heap", "rank", tree),
-        ):
-            side = ours("case_microseconds", name=f"sampler/{kind}", batch_size=size)
-            yield Contest("samplers", f"{title}, batch {size}", "us", side, other)
-
-
-def same_dqn(name, title, env, batch_size, window, **options):
-    options |= {"replay": "proportional", "n_step": 3, "replay_ratio": 8, "num_envs": 16, "warmup_steps": 1000}
-    side = ours("loop_rate", agent="dqn", env=env, backend="envpool", batch_size=batch_size, window=window, **options)
-    other = peer("Tianshou", "tianshou.dqn_rate", env=env, batch_size=batch_size, window=window)
-    return Contest(name, title, "steps/s", side, other)
-
-
-def same_trpo(other, **options):
-    options |= {"hidden": (64, 64), "batch_steps": 2048, "fisher_fraction": 1, "epochs": 20}
-    side = ours("update_milliseconds", agent="trpo", env="HalfCheetah-v5", **options)
-    return Contest("trpo-update", f"TRPO update, {options['cg_iterations']} CG steps", "ms", side, other)
-
-
-def share(name, agent, env, window, note="", **options):
-    side = ours("share_of_bare_rate", agent=agent, env=env, window=window, **options)
-    return Contest(name, f"`{agent}`, {env}{note}", "% of bare", side)
-
-
-def tenfold(title, option, small, **shared):
-    large, small = (
-        ours("loop_rate", f"{size:,}", window=0.3, **{option: size}, **shared) for size in (10 * small, small)
-    )
-    return Contest("tenfold", f"{title} {large.label}", "steps/s", large, small)
-
-
-def beside_rejax_dqn(name, title, avx2=False, **options):
-    side = learning("rates", **_DQN | options, steps=300_000, eval_every=10_000)
-    other = peer("rejax, uniform", "compiled.rates", trainer="dqn")
-    return Contest(name, title, "steps/s", side._replace(avx2=avx2), other._replace(avx2=avx2))
-
-
-def first_update(agent, env, label=None):
-    side = ours("first_update_seconds", agent=agent, env=env, cold=True)
-    other = label and peer(label, "compiled.startup_seconds", trainer=agent)
-    return Contest("cold-start", f"`{agent}`, {env}", "s", side, other)
+def beside(unit, side, *others):
+    return Contest(unit, [side], others)
 
 
 # fmt: off
@@ -140,94 +21,157 @@ _DQN = {
     "n_step": 1, "replay": "uniform", "capacity": 8000, "warmup_steps": 1000, "num_envs": 16, "batch_size": 64,
     "replay_ratio": 8, "precision": "float32", "loss": "squared",
 }
-_PPO = learning(
-    "rates", agent="ppo", env="Pendulum-v1", steps=1_000_000, score=-200, eval_every=100_000, hidden=(64, 64),
-    activation="tanh", num_envs=32, batch_steps=4096, epochs=2, minibatch=256, precision="float32", seeds=15,
-)
-_TRPO = learning(  # the release's defaults
-    "rates", agent="trpo", env="Pendulum-v1", steps=300_000, score=-200, eval_every=30_000, hidden=(64, 64),
-    activation="tanh", num_envs=32, batch_steps=2048, cg_iterations=10, fisher_fraction=0.5,
-)
-_ES = learning("rates", agent="es", env="CartPole-v1", steps=10_000_000, score=475, eval_every=1_000_000,
-               preset="classic")
-_ES_CLASSIC = learning("rates", agent="es", env="CartPole-v1", steps=2_000_000, score=475, preset="classic")
-
-TABLES = {
-    "compiled": [
-        beside_rejax_dqn("dqn", "DQN, uniform replay"),
-        beside_rejax_dqn("dqn", "DQN, proportional replay", replay="proportional"),
-        beside_rejax_dqn("dqn", "DQN, rank-based replay", replay="rank"),
-        beside_rejax_dqn("avx2", "DQN, uniform replay, both held to AVX2", avx2=True),
-        Contest("sweep", "DQN, a sweep of 16 seeds", "steps/s",
-                learning("sweep_rate", **_DQN, steps=1_000_000, seeds=16, eval_every=50_000),
-                peer("rejax under vmap", "compiled.rates", trainer="dqn", seeds=16)),
-        Contest("ppo", "PPO, Pendulum", "steps/s", _PPO, peer("rejax", "compiled.rates", trainer="ppo", samples=15)),
-        Contest("es", "ES, CartPole", "steps/s", _ES, peer("evosax", "compiled.rates", trainer="es")),
-        Contest("trpo", "TRPO, Pendulum", "steps/s", _TRPO, _TRPO._replace(label="fastrl 0.1", release=True)),
-    ],
-    "cold": [
-        first_update("dqn", "CartPole-v1", "rejax"),
-        first_update("ppo", "Pendulum-v1", "rejax"),
-        first_update("es", "CartPole-v1", "evosax"),
-        first_update("trpo", "Pendulum-v1"),
-        first_update("bootdqn", "Fruit-v0"),
-    ],
-    "score": [*with_wall_times(
-        *(solo("fruit", "bootdqn", "Fruit-v0", 0.95, 5, 60, note, **options)._replace(
-            other=peer("plain torch", "plain.fruit_seconds", seeds=3))
-          for note, options in ((", with its default MLP", {}), (", with convolutions", {"net": "fruit"}))),
-        race("cartpole", "dqn", "CartPole-v1", 475, "SB3", "dqn_cartpole", 5, 2000),
-        solo("cartpole", "dqn", "CartPole-v1", 475, 5, 60, note=", envpool, rank", backend="envpool", replay="rank"),
-        race("pendulum", "trpo", "Pendulum-v1", -200, "sb3-contrib", "trpo_pendulum", 5, 4096),
-        race("cheetah", "trpo", "HalfCheetah-v5", 1500, "sb3-contrib", "trpo_cheetah", 3, 20_480),
-        race("swimmer", "es", "Swimmer-v5", 300, "sb3-contrib ARS", "ars_swimmer", 3, 50_000),
-        solo("es-cartpole", "es", "CartPole-v1", 475, 5, 60, note=", classic", preset="classic"),
-    )],
-    "work": [
-        same_dqn("dqn-mlp", "DQN, CartPole, 64x64", "CartPole-v1", 64, 1.0, hidden=(64, 64)),
-        same_dqn("dqn-nature", "DQN, Pong, Nature net", "Pong-v5", 32, 1.5, net="nature"),
-        same_trpo(peer("sb3-contrib", "sb3.trpo_update_milliseconds"), cg_iterations=25, minibatch=128),
-        same_trpo(peer("Tianshou", "tianshou.trpo_update_milliseconds"), cg_iterations=10, minibatch=2048),
-        Contest("es-cartpole", "ES, CartPole, classic", "steps/s", _ES_CLASSIC,
-                peer("EvoTorch GymNE", "evotorch.gymne_rate")),
-        Contest("es-cartpole", "ES, CartPole, classic", "steps/s", _ES_CLASSIC,
-                peer("EvoTorch VecGymNE", "evotorch.vectorized_rate")),
-        Contest("noise", "Gaussian noise", "normals/s", ours("case_rate", name="noise"),
-                peer("torch", "plain.normal_rate")),
-        *samplers(),
-    ],
-    "ceilings": [
-        share("trpo-share", "trpo", "HalfCheetah-v5", 2),
-        share("trpo-share", "trpo", "Hopper-v5", 2),
-        share("es-share", "es", "HalfCheetah-v5", 2),
-        share("es-share", "es", "Hopper-v5", 4),
-        share("es-pong", "es", "Pong-v5", 0.1, ", conv-LSTM, rank 1", population=40, rank=1, episode_cap=200),
-        share("es-pong", "es", "Pong-v5", 0.1, ", conv-LSTM, full rank", population=40, rank=0, episode_cap=200),
-    ],
-    "inside": [
-        Contest("inside", f"`{agent}`, {env}", "%", ours("time_inside_envpool", agent=agent, env=env))
-        for agent, env in (("trpo", "HalfCheetah-v5"), ("trpo", "Hopper-v5"), ("es", "Hopper-v5"))
-    ],
-    "tenfold": [
-        tenfold("`dqn`, envs", "num_envs", 16, agent="dqn", env="CartPole-v1"),
-        tenfold("`dqn`, full replay of", "capacity", 100_000, agent="dqn", env="CartPole-v1", warmup_steps=1_000_000),
-        tenfold("`trpo`, envs", "num_envs", 32, agent="trpo", env="Pendulum-v1"),
-        tenfold("`es`, population", "population", 40, agent="es", env="Pendulum-v1", preset="classic"),
-        Contest("tenfold", "`es`, population 20,000", "MB", ours("population_megabytes", population=20_000),
-                ours("population_megabytes", "2,000", population=2000)),
-    ],
-    "other": [
-        Contest("fruit-env", "Fruit alone, 4,096 envs", "steps/s", ours("case_rate", name="env/fruit")),
-        *(Contest("memory", f"Replay of 1,000,000 Atari steps, {count} env(s)", "GB",
-                  ours("replay_gigabytes", num_envs=count)) for count in (1, 64)),
-        Contest("checkpoint", "Saving that replay, time", "s", ours("checkpoint_cost", figure="seconds")),
-        Contest("checkpoint", "Saving that replay, extra memory", "MB", ours("checkpoint_cost", figure="MB")),
-        Contest("timers", "Phase timers, on", "%", ours("timer_overhead", on=True)),
-        Contest("timers", "Phase timers, off", "%", ours("timer_overhead", on=False)),
-        Contest("startup", "`fastrl --help`", "s", ours("help_seconds")),
-        Contest("startup", "Launch to first update, warm", "s", ours("warm_startup_seconds")),
-    ],
+_PPO = {
+    "agent": "ppo", "env": "Pendulum-v1", "score": -200, "hidden": (64, 64), "activation": "tanh", "num_envs": 32,
+    "batch_steps": 4096, "epochs": 2, "minibatch": 256, "precision": "float32",
 }
 # fmt: on
+_ES = {"agent": "es", "env": "CartPole-v1", "score": 475, "preset": "classic"}
+_REJAX_DQN = peer("rejax, uniform", "compiled.rates", trainer="dqn")
 
-CONTESTS = [contest for table in TABLES.values() for contest in table]
+
+def dqn(title, replay):
+    return ours(f"DQN, {title}", "rates", **_DQN | {"replay": replay}, steps=300_000, eval_every=10_000)
+
+
+def sac(width, label, function, **arguments):
+    same = {"width": width, "updates": 32}  # for each step, so that nearly all the time goes to updates
+    side = ours(f"SAC, {width}x{width}", "sac_update_rates", **same)
+    return beside("updates/s", side, peer(label, function, **same, **arguments))
+
+
+PEERS = table(
+    "peers",
+    beside(
+        "steps/s",
+        ours("PPO, Pendulum", "rates", **_PPO, steps=1_000_000, eval_every=100_000, seeds=15),
+        peer("rejax", "compiled.rates", trainer="ppo", samples=15),
+    ),
+    Contest("steps/s", [dqn(f"{kind} replay", kind) for kind in ("uniform", "proportional", "rank")], (_REJAX_DQN,)),
+    Contest("steps/s", [dqn("uniform replay, both held to AVX2", "uniform")], (_REJAX_DQN,), avx2=True),
+    beside(
+        "steps/s",
+        ours("DQN, a sweep of 16 seeds", "sweep_rate", **_DQN, steps=1_000_000, eval_every=50_000, seeds=16),
+        peer("rejax under vmap", "compiled.rates", trainer="dqn", seeds=16),
+    ),
+    beside(
+        "steps/s",
+        ours("ES, CartPole", "rates", **_ES, steps=10_000_000, eval_every=1_000_000),
+        peer("evosax", "compiled.rates", trainer="es"),
+    ),
+    *(sac(width, "rejax", "compiled.rates", trainer="sac") for width in (64, 256)),
+)
+
+
+def race(agent, env, score, label, make, seeds, eval_every, name="", **options):
+    """Sets an agent at its defaults against one of Stable-Baselines3's. Both are evaluated equally often."""
+    same = {"env": env, "score": score, "seeds": seeds, "eval_every": eval_every}
+    side = ours(f"`{agent}`, {name or env} to {score:,}", "time_to_score", agent=agent, **same, **options)
+    return beside("s", side, peer(label, "sb3.time_to_score", make=make, **same))
+
+
+def fruit(note, **options):
+    same = {"agent": "bootdqn", "env": "Fruit-v0", "score": 0.95, "seeds": 5}
+    return ours(f"`bootdqn`, Fruit-v0 to 0.95, with {note}", "time_to_score", **same, **options)
+
+
+_NO_SPEEDS = {"name": "with memory, Gymnasium's CartPole without its speeds", "memory": True}
+SCORE = table(
+    "score",
+    race("ppo", "Pendulum-v1", -200, "SB3", "ppo_pendulum", 5, 4096),
+    race("dqn", "CartPole-v1", 475, "SB3", "dqn_cartpole", 5, 2000),
+    race("sac", "Pendulum-v1", -200, "SB3", "sac_pendulum", 3, 500),
+    race("trpo", "Pendulum-v1", -200, "sb3-contrib", "trpo_pendulum", 5, 4096),
+    race("ppo", "benchmarks.tasks:no_speeds", 475, "RecurrentPPO", "recurrent_cartpole", 3, 2048, **_NO_SPEEDS),
+    Contest(
+        "s",
+        [fruit("its default MLP"), fruit("convolutions", net="fruit")],
+        (peer("plain torch", "plain.fruit_seconds", seeds=3),),
+    ),
+)
+MUJOCO = table(
+    "mujoco",
+    race("trpo", "HalfCheetah-v5", 1500, "sb3-contrib", "trpo_cheetah", 3, 20_480),
+    race("es", "Swimmer-v5", 300, "sb3-contrib's ARS", "ars_swimmer", 3, 50_000),
+)
+
+
+def start(agent, env, label, cold):
+    side = ours(
+        f"`{agent}`, {'first' if cold else 'later'} run", "first_update_seconds", agent=agent, env=env, cold=cold
+    )
+    return beside("s", side, *([peer(label, "compiled.startup_seconds", trainer=agent, cold=cold)] if label else []))
+
+
+_STARTS = [
+    ("ppo", "Pendulum-v1", "rejax"),
+    ("dqn", "CartPole-v1", "rejax"),
+    ("sac", "Pendulum-v1", "rejax"),
+    ("es", "CartPole-v1", "evosax"),
+    ("trpo", "Pendulum-v1", None),
+    ("bootdqn", "Fruit-v0", None),
+]
+START_UP = table("start-up", *(start(*row, cold) for cold in (True, False) for row in _STARTS))
+
+
+def same_dqn(title, env, batch_size, **options):
+    same = {"env": env, "batch_size": batch_size}
+    options |= {"replay": "proportional", "n_step": 3, "replay_ratio": 8, "num_envs": 16, "warmup_steps": 1000}
+    side = ours(title, "loop_rates", agent="dqn", backend="envpool", **same, **options)
+    return beside("steps/s", side, peer("Tianshou", "tianshou.dqn_rates", **same))
+
+
+def same_trpo(other, **options):
+    options |= {"hidden": (64, 64), "batch_steps": 2048, "fisher_fraction": 1, "epochs": 20}
+    title = f"TRPO update, {options['cg_iterations']} CG steps"
+    return beside("ms", ours(title, "update_milliseconds", agent="trpo", env="HalfCheetah-v5", **options), other)
+
+
+def samplers(size):
+    kinds = (("Sum tree", "proportional"), ("Rank heap", "rank"))
+    sides = [ours(f"{name}, batch {size}", "sampler_microseconds", kind=kind, batch_size=size) for name, kind in kinds]
+    tree = peer("Tianshou's tree", "tianshou.tree_microseconds", batch_size=size)
+    return Contest("us", sides, (tree, peer("cpprb", "cpprb.buffer_microseconds", batch_size=size)))
+
+
+WORK = table(
+    "work",
+    same_dqn("DQN, CartPole, 64x64", "CartPole-v1", 64, hidden=(64, 64)),
+    same_dqn("DQN, Pong, Nature net", "Pong-v5", 32, net="nature"),
+    *(sac(width, "SB3", "sb3.sac_update_rates") for width in (64, 256)),
+    same_trpo(peer("sb3-contrib", "sb3.trpo_update_milliseconds"), cg_iterations=25, minibatch=128),
+    same_trpo(peer("Tianshou", "tianshou.trpo_update_milliseconds"), cg_iterations=10, minibatch=2048),
+    beside("steps/s", ours("ES, CartPole", "rates", **_ES, steps=2_000_000), peer("EvoTorch", "evotorch.rates")),
+    *map(samplers, (32, 512)),
+)
+
+
+def loop(title, agent="ppo", env="CartPole-v1", **options):
+    return ours(title, "loop_rates", agent=agent, env=env, **options)
+
+
+def own_network(agent):
+    side = loop(f"`{agent}`, a network with layer norm and GELU", agent, net="benchmarks.tasks:normed")
+    return beside("steps/s", side, loop("a plain MLP", agent, net="benchmarks.tasks:plain"))
+
+
+def simulator(agent, env):
+    alone = ours("the simulator alone", "bare_rates", agent=agent, env=env)
+    return beside("steps/s", loop(f"`{agent}`, {env}", agent, env), alone)
+
+
+COSTS = table(
+    "costs",
+    Contest(
+        "steps/s",
+        [
+            loop("`ppo`, envpool's env", backend="envpool"),
+            loop("`ppo`, Gymnasium's env", backend="gymnasium"),
+            loop("`ppo`, with memory", memory=True),
+        ],
+        (loop("the defaults"),),
+    ),
+    *map(own_network, ("ppo", "dqn", "es")),
+    *(simulator(agent, "HalfCheetah-v5") for agent in ("ppo", "es")),
+)
+QUICK = [PEERS, SCORE, START_UP, WORK, COSTS]

@@ -4,8 +4,7 @@ A run's own evaluations lie too far apart for this, and differ between the prese
 marks, which lie 9% apart. Every fourth mark is scored first, and once one passes, the three before it are too. A mark
 passes if the policy that a run would save reaches the score on 5 episodes, and then on 20 fresh ones.
 
-`tuned` may take a million steps, and `frugal` as many as `tuned` needed at the median. Each result is saved as it ends,
-and a later call does only the runs that have no result for this code.
+`tuned` may take a million steps, and `frugal` as many as `tuned` needed at the median.
 
     python -m benchmarks.frugal --agents dqn ppo --tasks Acrobot Lunar
 """
@@ -14,11 +13,9 @@ import contextlib
 import copy
 import itertools
 import math
-import sys
-from pathlib import Path
 from statistics import median
 
-from benchmarks import suite
+from benchmarks import suite, tables
 from benchmarks.common import parser_for
 from fastrl.runs.actors import build_actor
 from fastrl.runs.average import WeightAverage
@@ -26,22 +23,20 @@ from fastrl.runs.build import build
 from fastrl.runs.config import reaches, resolve
 from fastrl.runs.evaluate import evaluate
 
-PRESETS = ("tuned", "frugal")
 MOST_STEPS = 1_000_000
 FIRST_MARK, MARKS_PER_DOUBLING, STRIDE = 500, 8, 4
 EPISODES = (5, 20)
 LONGEST_EPISODE = 1000  # where the env has no time limit
-
-
-def has_vectors(row: suite.Row) -> bool:
-    """Discrete observations count, as agents see them as one-hot vectors."""
-    with contextlib.closing(suite.find(row.env or row.task, "auto", row.env_kwargs)) as source:
-        return source.spec.kind == "vector" and len(source.spec.shape) == 1
+# The suite's quick rows whose observations are vectors or states.
+_ON_POLICY = "Pendulum Acrobot LunarLander InvertedDoublePendulum Taxi CliffWalking"
+_TASKS = {"dqn": "CartPole Acrobot FrozenLake MountainCar Taxi MiniGrid", "bootdqn": "CliffWalking Taxi"}
+_TASKS |= {"trpo": _ON_POLICY, "ppo": _ON_POLICY}
+ROWS = [row for row in suite.ROWS if row.task.partition("-")[0] in _TASKS.get(row.agent, "").split()]
 
 
 def steps_needed(row: suite.Row, preset: str, seed: int, most: float) -> int | None:
     """Returns the steps at the first mark that passes, or None if none does within `most`."""
-    flags = {"env": row.env or row.task, "env_kwargs": row.env_kwargs, "preset": preset, "seed": seed}
+    flags = row.source | {"preset": preset, "seed": seed}
     with (
         contextlib.closing(resolve(row.agent, flags | {"device": "cpu", "threads": 1})) as settings,
         build(settings) as (context, agent),
@@ -72,47 +67,36 @@ def steps_needed(row: suite.Row, preset: str, seed: int, most: float) -> int | N
             unscored.clear()
 
 
-def saved_steps(results: suite.Results, row: suite.Row, seeds: list[int]) -> list[float]:
-    return [run["steps"] or math.inf for seed in seeds if (run := results.get(row, seed))]
+def both_presets(job: tuple[suite.Row, list[int]]) -> dict[str, list[float]]:
+    row, seeds = job
+    tuned = [steps_needed(row, "tuned", seed, MOST_STEPS) or math.inf for seed in seeds]
+    most = min(MOST_STEPS, median(tuned))
+    return {"tuned": tuned, "frugal": [steps_needed(row, "frugal", seed, most) or math.inf for seed in seeds]}
 
 
-def table(rows: list[suite.Row], results: dict[str, suite.Results], seeds: list[int]) -> str:
-    """A row in which frugal misses counts as a ratio of 1 or more. One in which both miss does not count."""
-    lines, ratios = ["| Agent | Task | Seeds | `tuned` | `frugal` | Ratio |", "|---|---|--:|--:|--:|--:|"], {}
-    for row in rows:
-        runs = [saved_steps(results[preset], row, seeds) for preset in PRESETS]
-        if not all(runs):
-            continue
-        tuned, frugal = map(median, runs)
+def rows(done):
+    """A row in which frugal misses counts as a ratio over 1. One in which both miss does not count."""
+    yield "Agent", "Task", "`tuned`", "`frugal`", "Ratio"
+    ratios = []
+    for (row, _), steps in done:
+        tuned, frugal = median(steps["tuned"]), median(steps["frugal"])
         ratio = frugal / min(tuned, MOST_STEPS)
-        if min(tuned, frugal) < math.inf:
-            ratios.setdefault(row.agent, []).append(ratio)
-        cells = [f"{steps:,.0f}".replace("inf", "missed") for steps in (tuned, frugal)]
-        cells = [row.agent, row.task, str(min(map(len, runs))), *cells, f"{ratio:.2f}".replace("inf", "")]
-        lines.append(f"| {' | '.join(cells)} |")
-    groups = (ratios | {"all": list(itertools.chain(*ratios.values()))}) if ratios else {}
-    medians = ", ".join(f"{name} {median(some):.2f}".replace("inf", "over 1") for name, some in groups.items())
-    return "\n".join([*lines, "", f"Median ratios: {medians}."])
+        ratios += [ratio] * (min(tuned, frugal) < math.inf)
+        yield row.agent, row.task, tables.number(tuned), tables.number(frugal), f"{ratio:.2f}".replace("inf", "")
+    yield "**Median**", "", "", "", f"**{median(ratios or [math.inf]):.2f}**".replace("inf", "over 1")
+
+
+TABLE = tables.Table("frugal", [(row, [0, 1, 2]) for row in ROWS], both_presets, rows, parallel=True)
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = parser_for(__doc__)
-    parser.add_argument("--agents", nargs="+", default=["dqn", "bootdqn", "trpo", "ppo"])
+    parser.add_argument("--agents", nargs="+", choices=_TASKS, default=_TASKS)
     parser.add_argument("--tasks", nargs="+", default=[""], help="only the tasks whose names hold one of these words")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2], help="tune on seeds from 100")
-    parser.add_argument("--presets", nargs="*", choices=PRESETS, default=PRESETS, help="with none, print the results")
-    parser.add_argument("--out", type=Path, default=suite.RESULTS, help="holds a folder of results for each preset")
     args = parser.parse_args(argv)
-    rows = [row for row in suite.ROWS if any(word.lower() in row.task.lower() for word in args.tasks)]
-    rows = [row for row in rows if row.agent in args.agents and has_vectors(row)]
-    results = {preset: suite.Results(args.out / f"steps-{preset}") for preset in PRESETS}
-    for row, preset, seed in itertools.product(rows, args.presets, args.seeds):
-        of_tuned = saved_steps(results["tuned"], row, args.seeds) if preset == "frugal" else []
-        setup = {"code": suite.code_version(), "most": min(MOST_STEPS, median(of_tuned or [MOST_STEPS]))}
-        if not results[preset].get(row, seed).items() >= setup.items():
-            results[preset].add(row, seed, {"steps": steps_needed(row, preset, seed, setup["most"])} | setup)
-            print(preset, results[preset].get(row, seed), file=sys.stderr)
-    print(table(rows, results, args.seeds))
+    chosen = [row for row in ROWS if any(word.lower() in row.task.lower() for word in args.tasks)]
+    tables.run(TABLE.with_jobs([(row, args.seeds) for row in chosen if row.agent in args.agents]))
 
 
 if __name__ == "__main__":

@@ -1,27 +1,22 @@
 """Checks that the defaults find the best policy of small generated tasks, whose optimum dynamic programming gives.
 
-    python -m benchmarks.optima --tasks 3
+    python -m benchmarks.optima --agents ppo --seeds 100 101
 
 A task is a table of next states and rewards, of one of five kinds. An agent sees its state as a `Discrete` value, as
 floats or as a grid, and gets nothing but the env and a seed. A run passes if its last policy's undiscounted return is
 within a tenth of the optimum: of the optimum's size, or where that is 0, of the worst return's.
 """
 
-import argparse
-import collections
-import concurrent.futures
 import itertools
-import multiprocessing
-import tempfile
-import warnings
 from typing import NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
 import fastrl
+from benchmarks import tables
+from benchmarks.common import grouped, parser_for, summary
 from fastrl.agents.registry import FOR_DISCRETE_ACTIONS as AGENTS
-from fastrl.backend import machine
 
 SIDE, ACTIONS = 5, 3
 STATES = SIDE * SIDE
@@ -90,8 +85,8 @@ def generate(kind: str, seed: int) -> Task:
     """Returns a task of a kind, with its actions in a random order and its rewards in a random unit."""
     rng = np.random.default_rng([seed, list(KINDS).index(kind)])
     task, order = KINDS[kind](rng), rng.permutation(ACTIONS)
-    tables = (task.next_state, task.reward * 10 ** rng.uniform(-2, 2), task.ends)
-    return Task(*(table[:, order] for table in tables), task.time_limit)
+    parts = (task.next_state, task.reward * 10 ** rng.uniform(-2, 2), task.ends)
+    return Task(*(table[:, order] for table in parts), task.time_limit)
 
 
 class Tabular(fastrl.CompiledEnv):
@@ -121,30 +116,33 @@ class Tabular(fastrl.CompiledEnv):
 
 def shortfall(agent: str, kind: str, view: str, seed: int, **options) -> float:
     """Returns by what share an agent's last policy misses the optimum of a task."""
-    env_kwargs, task = {"kind": kind, "task": seed, "view": view}, generate(kind, seed)
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
-        common = {"out": folder, "threads": 1, "device": "cpu", "eval_every": 0, "quiet": True}
-        run = fastrl.train(agent, Tabular, env_kwargs=env_kwargs, seed=seed, **common | options)
+    task, env_kwargs = generate(kind, seed), {"kind": kind, "task": seed, "view": view}
+    run = summary(agent, Tabular, env_kwargs=env_kwargs, seed=seed, **{"threads": 1, "eval_every": 0} | options)
     best = task.extreme(np.max)
-    return (best - run.summary["eval_return"]) / abs(best or task.extreme(np.min))
+    return (best - run["eval_return"]) / abs(best or task.extreme(np.min))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--agents", nargs="+", choices=AGENTS, default=list(AGENTS))
-    parser.add_argument("--tasks", type=int, default=3, help="of each kind and view")
-    parser.add_argument("--first-seed", type=int, default=0, help="tune on seeds from 100")
-    args = parser.parse_args()
-    runs = list(itertools.product(args.agents, KINDS, VIEWS, range(args.first_seed, args.first_seed + args.tasks)))
-    with concurrent.futures.ProcessPoolExecutor(machine.usable_cpus(), multiprocessing.get_context("spawn")) as pool:
-        misses = [
-            run for run, gap in zip(runs, pool.map(shortfall, *zip(*runs, strict=True)), strict=True) if gap > 0.1
-        ]
-    missed, each = collections.Counter(run[:2] for run in misses), len(VIEWS) * args.tasks
-    print(f"| Agent | {' | '.join(KINDS)} |", "|---" * (len(KINDS) + 1) + "|", sep="\n")
-    for agent in args.agents:
-        print(f"| {agent} | {' | '.join(f'{each - missed[agent, kind]} of {each}' for kind in KINDS)} |")
-    print(f"\n{len(runs) - len(misses)} of {len(runs)} runs pass. Missed: {misses}")
+def attempt(job: tuple[str, str, str, int]) -> float:
+    return shortfall(*job)
+
+
+def rows(done):
+    yield "Agent", *(kind.replace("_", " ").capitalize() for kind in KINDS)
+    gaps = grouped(done, lambda job: job[:2])
+    for agent in dict.fromkeys(agent for agent, _ in gaps):
+        cells = (gaps.get((agent, kind), []) for kind in KINDS)
+        yield f"`{agent}`", *(f"{sum(gap <= 0.1 for gap in some)} of {len(some)}" for some in cells)
+
+
+TABLE = tables.Table("optima", list(itertools.product(AGENTS, KINDS, VIEWS, range(3))), attempt, rows, parallel=True)
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = parser_for(__doc__)
+    parser.add_argument("--agents", nargs="+", choices=AGENTS, default=AGENTS)
+    parser.add_argument("--seeds", nargs="+", type=int, default=range(3), help="each is a task; tune on those from 100")
+    args = parser.parse_args(argv)
+    tables.run(TABLE.with_jobs(list(itertools.product(args.agents, KINDS, VIEWS, args.seeds))))
 
 
 if __name__ == "__main__":

@@ -1,186 +1,95 @@
-"""fastrl's side of each comparison. Every function returns a list of samples."""
+"""fastrl's side of each comparison. Every function yields samples."""
 
-import itertools
+import json
+import math
 import tempfile
 import time
 from pathlib import Path
-from types import SimpleNamespace
 
-import numpy as np
-import torch
-
-from benchmarks.common import launch_seconds
-from fastrl.backend import CPU
-from fastrl.envs.base import Step
-from fastrl.envs.source import find
-from fastrl.perf import cases, ceilings, measure
-from fastrl.perf.profile import Timer
-from fastrl.phases import Phases
-from fastrl.replay import RankSampler
-from fastrl.replay.storage import Ring, Storage
-from fastrl.runs import archive
+from benchmarks.common import launch_seconds, summary, windows
+from fastrl.perf import cases, ceilings
 from fastrl.runs.build import build
 from fastrl.runs.config import resolve
-from fastrl.runs.files import replacing
 
 
-def case_rate(name, **scale):
-    with cases.catalogue()[name].setup(cases.Scale(device="cpu", **scale)) as work:
-        return measure.rates(work, 5, 0.5)
+def _built(agent, env, **options):
+    return build(resolve(agent, {"env": env, "device": "cpu"} | options))
 
 
-def case_microseconds(name, **scale):
-    return [1e6 / rate for rate in case_rate(name, **scale)]
+def _launch(command, agent, env, *flags, **options):
+    """Runs a command of fastrl's. Returns its time from launch to exit, and the summaries of its runs."""
+    with tempfile.TemporaryDirectory() as folder:
+        config = Path(folder, "config.toml")
+        config.write_text("".join(f"{name} = {json.dumps(value)}\n" for name, value in options.items()))
+        flags = ["--env", env, "--config", config, "--device", "cpu", "--out", Path(folder, "out"), *flags]
+        seconds = launch_seconds("-m", "fastrl", command, agent, *flags)
+        return seconds, [json.loads(path.read_text()) for path in Path(folder).rglob("summary.json")]
 
 
-def loop_rate(agent, env, window=1.0, **options):
+def rates(agent, env, steps, score, seeds=5, **options):
+    """Yields the steps per second of each seed's whole run, or 0 if none of its evaluations reached the score."""
+    for seed in range(seeds):
+        run = summary(agent, env, seed=seed, steps=steps, **options)
+        yield run["steps_per_second"] if run["best_eval_return"] >= score else 0
+
+
+def sweep_rate(agent, env, steps, score, seeds, **options):
+    """Yields the steps of a sweep's runs that reached the score, over the command's time from launch to exit."""
+    summary(agent, env, steps=5000, **options)  # fills numba's cache
+    seconds, runs = _launch("sweep", agent, env, "--seeds", *map(str, range(seeds)), steps=steps, **options)
+    yield sum(run["env_steps"] for run in runs if run["best_eval_return"] >= score) / seconds
+
+
+def time_to_score(agent, env, score, seeds, seconds=120, **options):
+    """Yields each seed's `train_seconds` and its time from launch to exit. A miss takes for ever."""
+    summary(agent, env, seconds=1, **options)  # fills numba's cache
+    for seed in range(seeds):
+        wall, (run,) = _launch(
+            "train", agent, env, "--quiet", seed=seed, target_return=score, seconds=seconds, **options
+        )
+        yield (run["train_seconds"], wall) if run["reached_target"] else (math.inf, math.inf)
+
+
+def loop_rates(agent, env, **options):
+    """Yields the steps per second of stretches of one run."""
     with cases.training(agent, {"env": env} | options, True, cases.Scale(device="cpu")) as work:
-        return measure.rates(work, 5, window)
+        yield from windows(work)
+
+
+def bare_rates(agent, env):
+    """Yields the steps per second of as many envs as the agent has, with random actions and no agent."""
+    with _built(agent, env) as built, ceilings.bare_env(*built) as work:
+        yield from windows(work)
+
+
+def sac_update_rates(width, updates):
+    """Yields the updates per second of the paper's SAC on Pendulum, with so many updates after each step."""
+    sizes = {"hidden": (width, width), "critic_hidden": (width, width), "replay_ratio": 256 * updates}
+    with _built("sac", "Pendulum-v1", preset="classic", **sizes) as (_, agent):
+        cases.warm_up(agent)
+
+        def work():
+            before = agent.updates
+            agent.iterate()
+            return agent.updates - before
+
+        yield from windows(work)
 
 
 def update_milliseconds(agent, env, **options):
     """Each update gets a fresh batch, whose collection is not timed."""
-    times = []
-    with build(resolve(agent, {"env": env, "device": "cpu"} | options)) as (_, trained):
-        for _ in range(8):
+    with _built(agent, env, **options) as (_, trained):
+        trained.iterate()
+        for _ in range(7):
             trained.collect()
             start = time.perf_counter()
             trained.learn()
-            times.append(1e3 * (time.perf_counter() - start))
-    return times[1:]
+            yield 1e3 * (time.perf_counter() - start)
 
 
-def share_of_bare_rate(agent, env, window, **options):
-    """Percent of envpool's own rate with random actions, as many envs and all threads. The two take turns, as the
-    machine drifts, over a run from its start."""
-    with build(resolve(agent, {"env": env, "device": "cpu"} | options)) as (context, trained):
-
-        def rate(work, seconds):
-            start, done = time.perf_counter(), 0
-            while time.perf_counter() - start < seconds:
-                done += work()
-            return done / (time.perf_counter() - start)
-
-        def iteration():
-            before = trained.env.steps
-            trained.iterate()
-            return trained.env.steps - before
-
-        iteration()
-        with ceilings.bare_env(context, trained) as bare:
-            rate(bare, 0.5)
-            pairs = [(rate(iteration, window), rate(bare, 0.7)) for _ in range(3)]
-    print("    steps/s of the loop and of the bare env:", np.median(pairs, 0).round(), flush=True)
-    return [100 * loop / alone for loop, alone in pairs]
-
-
-def time_inside_envpool(agent, env, **options):
-    """Percent of the loop that is spent within envpool's own calls, on the agent's real actions."""
-    inside = [0.0]
-
-    def timed(method):
-        def call(*args, **kwargs):
-            start = time.perf_counter()
-            result = method(*args, **kwargs)
-            inside[0] += time.perf_counter() - start
-            return result
-
-        return call
-
-    with build(resolve(agent, {"env": env, "device": "cpu"} | options)) as (_, trained):
-        trained.iterate()
-        pool = trained.env.pool
-        trained.env.pool = SimpleNamespace(
-            **{name: timed(getattr(pool, name)) for name in ("reset", "step", "send", "recv")}
-        )
-        return [100 * rate for rate in measure.rates(lambda: _gain(inside, trained.iterate), 3, 0.7)]
-
-
-def _gain(total, action):
-    before = total[0]
-    action()
-    return total[0] - before
-
-
-def replay_gigabytes(num_envs, steps=1_000_000):
-    """Growth of resident memory from filling a replay of Atari steps and its rank heap, the largest sampler."""
-    spec = find("Pong-v5").spec
-    obs, flags = (torch.ones(num_envs, *spec.shape, dtype=torch.uint8), torch.zeros(num_envs, dtype=torch.bool))
-    step, action = (Step(obs, torch.zeros(num_envs), flags, flags, obs), torch.zeros(num_envs, dtype=torch.long))
-
-    def fill(capacity):
-        layout = Ring.of(spec, num_envs, capacity, n_step=3)
-        storage, sampler = (Storage(spec, layout, 0.99, CPU.device), RankSampler(layout.slots))
-        for _ in range(layout.rows):
-            storage.add(action, step)
-        sampler.insert(storage.drawable.nonzero()[:, 0])
-        assert len(sampler) >= capacity
-
-    fill(100)
-    measure.reset_peak_memory()
-    before = measure.peak_memory()
-    fill(steps)
-    return [(measure.peak_memory() - before) / 1e9]
-
-
-def checkpoint_cost(figure, steps=1_000_000):
-    """Of saving Atari steps: the "seconds" to reach the disk, or the growth of resident memory in "MB"."""
-    spec = find("Pong-v5").spec
-    storage = Storage(spec, Ring.of(spec, 64, steps, n_step=3), 0.99, CPU.device)
-    storage.frame.fill_(1)
-    storage.cursor.fill_(storage.layout.rows)
-    with tempfile.TemporaryDirectory() as folder:
-        measure.reset_peak_memory()
-        before, start = measure.peak_memory(), time.perf_counter()
-        with replacing(Path(folder, "checkpoint.safetensors")) as partial:
-            archive.write(partial, "checkpoint", storage.state_dict())
-        return [{"seconds": time.perf_counter() - start, "MB": (measure.peak_memory() - before) / 1e6}[figure]]
-
-
-def population_megabytes(population):
-    """Growth of resident memory over three generations."""
-
-    def evolve(size):
-        with build(resolve("es", {"env": "CartPole-v1", "preset": "classic", "population": size})) as (_, agent):
-            for _ in range(3):
-                agent.iterate()
-
-    evolve(2)
-    measure.reset_peak_memory()
-    before = measure.peak_memory()
-    evolve(population)
-    return [(measure.peak_memory() - before) / 1e6]
-
-
-def timer_overhead(on):
-    """Percent of the loop with the shortest phases, `dqn` on CartPole: calls in an iteration times the cost of one."""
-
-    class Count(Phases):
-        calls = 0
-
-        def enter(self, name):
-            self.calls += 1
-
-    count, timer = Count(), Timer() if on else Phases()
-    with build(resolve("dqn", {"env": "CartPole-v1"}), count) as (_, agent):
-        while not agent.updates:
-            agent.iterate()
-        count.calls = 0
-        for _ in range(100):
-            agent.iterate()
-        calls, agent.phases = count.calls / 100, Phases()
-        iterations = measure.rates(lambda: agent.iterate() or 1, 5, 0.3)
-
-    def laps():
-        for _ in itertools.repeat(None, 1000):
-            timer.enter("phase")
-        return 1000
-
-    return [100 * calls * a / b for a, b in zip(iterations, measure.rates(laps, 5, 0.1), strict=True)]
-
-
-def help_seconds():
-    return [launch_seconds("-m", "fastrl", "--help") for _ in range(7)]
+def sampler_microseconds(kind, batch_size):
+    with cases.catalogue()[f"sampler/{kind}"].setup(cases.Scale(device="cpu", batch_size=batch_size)) as work:
+        yield from (1e6 / rate for rate in windows(work))
 
 
 _FIRST_UPDATE = """
@@ -188,7 +97,7 @@ import os, sys
 from fastrl.runs import loop
 from fastrl.runs.config import resolve
 from fastrl.runs.build import build
-with build(resolve(sys.argv[1], {"env": sys.argv[2]})) as (_, agent):
+with build(resolve(sys.argv[1], {"env": sys.argv[2], "device": "cpu"})) as (_, agent):
     while not agent.updates:
         agent.iterate()
     os._exit(0)
@@ -196,21 +105,9 @@ with build(resolve(sys.argv[1], {"env": sys.argv[2]})) as (_, agent):
 
 
 def first_update_seconds(agent, env, cold):
-    """From launching Python to the end of the first update. Cold means that no kernel has been compiled yet."""
+    """Yields the time from launching Python to the end of the first update. Cold means that nothing is compiled."""
     with tempfile.TemporaryDirectory() as empty:
-        variables = {"NUMBA_CACHE_DIR": empty} if cold else {}
-        return [launch_seconds("-c", _FIRST_UPDATE, agent, env, **variables) for _ in range(1 if cold else 2)][-1:]
-
-
-def warm_startup_seconds():
-    """The slowest agent's time from launch to first update, once its kernels are compiled."""
-    envs = {
-        "dqn": "CartPole-v1",
-        "bootdqn": "Fruit-v0",
-        "trpo": "Pendulum-v1",
-        "ppo": "Pendulum-v1",
-        "es": "CartPole-v1",
-    }
-    times = {agent: first_update_seconds(agent, env, cold=False)[0] for agent, env in envs.items()}
-    print("   ", {agent: round(seconds, 1) for agent, seconds in times.items()}, flush=True)
-    return [max(times.values())]
+        for launch in range(1 if cold else 4):
+            seconds = launch_seconds("-c", _FIRST_UPDATE, agent, env, **{"NUMBA_CACHE_DIR": empty} if cold else {})
+            if cold or launch:
+                yield seconds

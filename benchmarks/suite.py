@@ -6,38 +6,30 @@ An agent gets nothing but the env, a seed and the score. A seed passes if
 - its saved policy holds the score on fresh episodes, within noise; and
 - trained on to twice as many steps, its last evaluation keeps nine tenths of its gain over random play.
 
-A row passes on 4 of 5 seeds, or on 2 of 3 where it may take a minute or more. Each seed's result is saved as it ends,
-and a later call does only the seeds that have no result for this code on this machine.
+A row passes on 4 of 5 seeds, or on 2 of 3 where it may take a minute or more. A choice of rows, seeds or threads is
+only printed, and leaves the published table as it is.
 
     python -m benchmarks.suite --agents ppo trpo --tasks Hopper Walker
 """
 
-import argparse
 import contextlib
-import functools
-import hashlib
-import json
 import math
 import statistics
-import sys
 import tempfile
 import warnings
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import gymnasium
 import numpy as np
 
 import fastrl
-from benchmarks.common import cpu_name
-from fastrl.backend import CPU, machine
+from benchmarks import tables
+from benchmarks.common import grouped, parser_for
+from fastrl.backend import CPU
 from fastrl.envs.source import EnvSource, find
 from fastrl.perf.cases import random_actions
 from fastrl.runs.evaluate import evaluate
-from fastrl.runs.files import replacing
 from fastrl.runs.policy import find_env, score
 
-RESULTS = Path(__file__).with_name("suite-results")
 FRESH_EPISODES = 50
 KEPT_GAIN = 0.9
 
@@ -47,17 +39,22 @@ class Row(NamedTuple):
     task: str
     score: float
     seconds: float
-    env: Any = None  # if it is not the task's name
+    env: str | None = None  # if it is not the task's name
     env_kwargs: dict[str, Any] | None = None
+
+    @property
+    def source(self) -> dict[str, Any]:
+        return {"env": self.env or self.task, "env_kwargs": self.env_kwargs}
 
     @property
     def seeds(self) -> int:
         return 3 if self.seconds >= 60 or self in HELD_OUT else 5
 
 
-def treasure_grid() -> gymnasium.Env:
-    """Deep Sea as a user's env, so that no default can recognise it by its name."""
-    return gymnasium.make("fastrl/DeepSea-v0", size=20)
+class Job(NamedTuple):
+    row: Row
+    seed: int
+    threads: int | None = None
 
 
 _ON_POLICY = [
@@ -84,7 +81,7 @@ ROWS = [
     Row("dqn", "LunarLander-v3", 200, 15),
     Row("bootdqn", "Fruit-v0", 0.95, 2),
     Row("bootdqn", "DeepSea-v0, size 20", 0.9, 10, "DeepSea-v0", {"size": 20}),
-    Row("bootdqn", "DeepSea as a user's env", 0.9, 10, treasure_grid),
+    Row("bootdqn", "DeepSea as a user's env", 0.9, 10, "benchmarks.tasks:treasure_grid"),
     Row("bootdqn", "MountainCar-v0", -120, 20),
     Row("bootdqn", "MiniGrid-Dynamic-Obstacles-5x5-v0", 0.8, 20),
     Row("bootdqn", "CliffWalking-v1", -15, 10),
@@ -190,10 +187,10 @@ def keeps_its_gain(reached: float, later: float, random: float) -> bool:
     return later - random >= KEPT_GAIN * (reached - random)
 
 
-def attempt(row: Row, seed: int, threads: int | None) -> dict[str, Any]:
+def attempt(job: Job) -> dict[str, Any]:
     """Trains one seed of a row. Returns its figures, and under "missed" the first rule that it broke, or None."""
-    env = row.env or row.task
-    common = {"env": env, "env_kwargs": row.env_kwargs, "device": "cpu", "threads": threads, "quiet": True}
+    row, seed, threads = job
+    env, common = row.source["env"], row.source | {"device": "cpu", "threads": threads, "quiet": True}
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         try:
             run = fastrl.train(row.agent, seed=seed, target_return=row.score, seconds=row.seconds, out=folder, **common)
@@ -214,84 +211,48 @@ def attempt(row: Row, seed: int, threads: int | None) -> dict[str, Any]:
     return result | {"missed": missed if holds(fresh, row.score) else "fresh"}
 
 
-@functools.cache
-def code_version() -> str:
-    sources = sorted(Path(fastrl.__file__).parent.rglob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
-
-
-class Results:
-    """One file for each agent, with a line for each task and seed."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        lines = (line for file in folder.glob("*.jsonl") for line in file.read_text(encoding="utf-8").splitlines())
-        self.by_run = {(run["agent"], run["task"], run["seed"]): run for run in map(json.loads, lines)}
-
-    def get(self, row: Row, seed: int) -> dict[str, Any]:
-        return self.by_run.get((row.agent, row.task, seed), {})
-
-    def add(self, row: Row, seed: int, result: dict[str, Any]) -> None:
-        rounded = {key: round(value, 3) if isinstance(value, float) else value for key, value in result.items()}
-        self.by_run[row.agent, row.task, seed] = {"agent": row.agent, "task": row.task, "seed": seed} | rounded
-        lines = (json.dumps(run) + "\n" for key, run in sorted(self.by_run.items()) if key[0] == row.agent)
-        self.folder.mkdir(parents=True, exist_ok=True)
-        with replacing(self.folder / f"{row.agent}.jsonl") as partial:
-            partial.write_text("".join(lines), encoding="utf-8")
-
-
 def verdict(runs: list[dict[str, Any]], seeds: int) -> str:
-    """Takes the results that a row has so far. It may miss on one of its seeds."""
-    misses = sum(run["missed"] is not None for run in runs)
-    return "FAIL" if misses > 1 else "pass" if len(runs) - misses >= max(1, seeds - 1) else "not run"
+    """Takes the results that a row has so far. Of three seeds or more, it may miss on one."""
+    misses, allowed = sum(run["missed"] is not None for run in runs), seeds > 2
+    return "FAIL" if misses > allowed else "pass" if len(runs) - misses >= seeds - allowed else "not run"
 
 
-def _median_time(times: list[float]) -> str:
-    return f"{statistics.median(times):.3g}".replace("inf", "missed") if times else ""
+def table(name: str, chosen: list[Row], seeds: list[int] | None = None, threads: int | None = None) -> tables.Table:
+    def rows(done):
+        yield "Agent", "Task", "Score", "Limit, s", "Median, s", "Seeds", "Missed", "Result"
+        by_row, verdicts = grouped(done, lambda job: job.row[:2]), []
+        for row in chosen:
+            if runs := by_row.get(row[:2]):
+                times = [math.inf if run["missed"] in ("time", "error") else run["train_seconds"] for run in runs]
+                misses = [run["missed"] for run in runs if run["missed"]]
+                verdicts.append(verdict(runs, len(seeds) if seeds else row.seeds))
+                cells = tables.number(statistics.median(times)), f"{len(runs) - len(misses)} of {len(runs)}"
+                yield row.agent, row.task, f"{row.score:,}", row.seconds, *cells, ", ".join(misses), verdicts[-1]
+        yield "**All**", *[""] * 6, f"**{verdicts.count('pass')} of {len(verdicts)}**"
+
+    jobs = [Job(row, seed, threads) for row in chosen for seed in seeds or range(row.seeds)]
+    return tables.Table(name, jobs, attempt, rows)
 
 
-def table(rows: list[Row], results: Results, chosen_seeds: list[int] | None) -> str:
-    lines = ["| Agent | Task | Score | Limit, s | Median, s | Seeds | Missed | Result |", "|---" * 8 + "|"]
-    for row in rows:
-        seeds = chosen_seeds or range(row.seeds)
-        runs = [run for seed in seeds if (run := results.get(row, seed))]
-        times = [math.inf if run["missed"] in ("time", "error") else run["train_seconds"] for run in runs]
-        misses = [run["missed"] for run in runs if run["missed"]]
-        outcome = verdict(runs, len(seeds)) if len(seeds) > 2 or not misses else "FAIL"
-        cells = [row.agent, row.task, f"{row.score:,}", row.seconds, _median_time(times)]
-        cells += [f"{len(runs) - len(misses)} of {len(runs)}", ", ".join(misses), outcome]
-        lines.append(f"| {' | '.join(map(str, cells))} |")
-    passed = sum(line.endswith("| pass |") for line in lines)
-    return "\n".join([*lines, "", f"{passed} of {len(rows)} rows pass."])
+TABLE, HELD_OUT_TABLE = table("suite", ROWS), table("held-out", HELD_OUT)
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("--agents", nargs="+", choices=sorted({row.agent for row in ROWS}))
     parser.add_argument("--tasks", nargs="+", help="only the tasks whose names hold one of these words")
-    parser.add_argument("--held-out", action="store_true", help="run the tasks that no default was tuned on")
+    parser.add_argument("--held-out", action="store_true", help="run the held-out tasks")
     parser.add_argument("--seeds", nargs="+", type=int, help="in place of 0 to 4, or 0 to 2; tune on seeds from 100")
     parser.add_argument("--threads", type=int)
-    parser.add_argument("--out", type=Path, default=RESULTS, help="the folder of results")
     parser.add_argument("--again", action="store_true", help="also repeat the seeds that have a result")
-    parser.add_argument("--report", action="store_true", help="print the saved results and run nothing")
     args = parser.parse_args(argv)
-    rows = [row for row in (HELD_OUT if args.held_out else ROWS) if row.agent in (args.agents or [row.agent])]
+    whole, rows = (HELD_OUT_TABLE, HELD_OUT) if args.held_out else (TABLE, ROWS)
+    rows = [row for row in rows if row.agent in (args.agents or [row.agent])]
     rows = [row for row in rows if any(word.lower() in row.task.lower() for word in args.tasks or [""])]
     if not rows:
         parser.error("no row has such an agent and task")
-    results = Results(args.out)
-    setup = {"code": code_version(), "cpu": cpu_name()}
-    setup["threads"] = args.threads or machine.usable_cpus()
-    try:
-        for row in () if args.report else rows:
-            for seed in args.seeds or range(row.seeds):
-                if args.again or not results.get(row, seed).items() >= setup.items():
-                    results.add(row, seed, attempt(row, seed, args.threads) | setup)
-                    print({key: x for key, x in results.get(row, seed).items() if key not in setup}, file=sys.stderr)
-    except KeyboardInterrupt:
-        print("Stopped. The same command goes on from here.", file=sys.stderr)
-    print(table(rows, results, args.seeds))
+    chosen = table(whole.name, rows, args.seeds, args.threads)
+    tables.run(chosen._replace(published=chosen.jobs == whole.jobs), args.again)
 
 
 if __name__ == "__main__":

@@ -42,8 +42,16 @@ class Table(NamedTuple):
     command: str = ""
     published: bool = True
 
+    def with_jobs(self, jobs: Sequence[Any]) -> "Table":
+        """Returns the table with these jobs. Any but its own make it a variant."""
+        return self._replace(jobs=jobs, published=self.published and list(jobs) == list(self.jobs))
+
     def results(self) -> store.Results:
         return store.Results((PUBLISHED if self.published else SCRATCH) / f"{self.name}.jsonl")
+
+    def done(self) -> list[tuple[Any, Any]]:
+        results = self.results()
+        return [(job, result) for job in self.jobs if (result := results.get(job)) is not None]
 
 
 def number(x: float) -> str:
@@ -70,13 +78,12 @@ def measure(table: Table, again: bool = False) -> None:
 
 def render(table: Table) -> str:
     """Returns the table in Markdown, with a caption that says what it was measured on."""
-    results, command = table.results(), table.command or f"python -m benchmarks {table.name}"
-    done = [(job, result) for job in table.jobs if (result := results.get(job)) is not None]
-    if not done:
+    command = table.command or f"python -m benchmarks {table.name}"
+    if not (done := table.done()):
         return f"This has not been measured. `{command}` does so.\n"
     header, *body = table.rows(done)
     lines = [f"| {' | '.join(map(str, row))} |" for row in (header, ["---"] * len(header), *body)]
-    last = max(results.samples.values(), key=lambda sample: sample["date"])
+    last = max(table.results().samples.values(), key=lambda sample: sample["date"])
     code = f"commit {last['commit']}" if "commit" in last else f"code {last['code']}"
     caption = [
         "**These figures are for older code.**" * (last["code"] != store.code_hash()),

@@ -1,52 +1,46 @@
 """One side of a comparison, in a process of its own. It takes a sample each time that it is asked, and idles between.
 
-This module uses the standard library alone, because the peers' environments have little else in common with ours.
+This module uses the standard library alone, because the JAX peers' environment has little else in common with ours.
 """
 
 import ast
 import importlib
+import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 
-ROOT = Path(__file__).parent.parent
-
 
 class Worker:
-    """Runs a function of this package, which returns or yields samples.
-
-    A sample is a number, which goes to `samples`, or a pair whose second number is a wall time and goes to `walls`.
+    """Runs a function of this package, which yields samples.
 
     Args:
         function: Its name, as `module.function`.
         python: The interpreter.
-        folder: The working folder. A `fastrl` package in it is the one that gets imported.
         variables: Extra environment variables.
         one_core: Whether to pin the process to one core.
     """
 
-    def __init__(self, function, arguments, python=sys.executable, folder=ROOT, variables=None, one_core=False):
-        self.function, self.samples, self.walls = function, [], []
-        path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    def __init__(self, function, arguments, python=sys.executable, variables=None, one_core=False):
+        self.function, self.samples = function, []
         self._process = subprocess.Popen(
             [python, "-m", __name__, repr((function, arguments, one_core))],
-            cwd=folder,
-            env=os.environ | {"PYTHONPATH": path} | (variables or {}),
+            cwd=Path(__file__).parents[1],
+            env=os.environ | (variables or {}),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
         )
-        self._process.stdout.readline()  # so that its imports do not run beside another side's sample
+        if not self._process.stdout.readline():  # Its imports must not run beside another side's sample.
+            self.close()
+            raise RuntimeError(f"{function} did not start; its error is above. `make peers` installs the peers.")
 
     def sample(self):
         """Adds one to `samples`. Returns False if there are no more."""
-        if self._process.poll() is None:
-            print(file=self._process.stdin, flush=True)
+        print(file=self._process.stdin, flush=True)
         if line := self._process.stdout.readline():
-            figure, *wall = map(float, line.split())
-            self.samples.append(figure)
-            self.walls += wall
+            self.samples.append(json.loads(line))
         elif self._process.wait():
             raise RuntimeError(f"{self.function} failed; its error is above.")
         return bool(line)
@@ -58,7 +52,7 @@ class Worker:
 
 def _serve(function, arguments, one_core):
     answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # whatever the function prints goes to the terminal
+    os.dup2(2, 1)  # Whatever the function prints goes to the terminal.
     if one_core:
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     module, _, name = function.rpartition(".")
@@ -66,7 +60,7 @@ def _serve(function, arguments, one_core):
     print("ready", file=answers, flush=True)
     input()
     for sample in measure(**arguments):
-        print(*map(float, sample if isinstance(sample, tuple) else [sample]), file=answers, flush=True)
+        print(json.dumps(sample, default=float), file=answers, flush=True)
         input()
 
 

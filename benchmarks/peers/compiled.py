@@ -3,8 +3,10 @@
 Each trainer returns a compiled function that continues one run, and gives the number of steps that it took.
 """
 
+import os
 import subprocess
 import sys
+import tempfile
 import time
 
 import jax
@@ -135,9 +137,13 @@ def rates(trainer, samples=5, seconds=0.8, **arguments):
         yield steps / (time.perf_counter() - start)
 
 
-def startup_seconds(trainer):
-    """From launching Python until the trainer is compiled."""
-    start = time.perf_counter()
+def startup_seconds(trainer, cold):
+    """Yields the time from launching Python until the trainer is compiled. Unless cold, JAX's cache on disk has it."""
     program = f"import os, {__name__} as peers; peers.TRAINERS[{trainer!r}](); os._exit(0)"
-    subprocess.run([sys.executable, "-c", program], check=True)
-    return [time.perf_counter() - start]
+    with tempfile.TemporaryDirectory() as folder:
+        cache = {} if cold else {"JAX_COMPILATION_CACHE_DIR": folder, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+        for launch in range(1 if cold else 4):
+            start = time.perf_counter()
+            subprocess.run([sys.executable, "-c", program], check=True, env=os.environ | cache)
+            if cold or launch:
+                yield time.perf_counter() - start

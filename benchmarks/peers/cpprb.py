@@ -5,7 +5,7 @@ import itertools
 import cpprb
 import numpy as np
 
-from fastrl.perf import measure
+from benchmarks.common import windows
 from fastrl.perf.cases import SAMPLER_SLOTS
 
 
@@ -18,4 +18,4 @@ def buffer_microseconds(batch_size):
         buffer.update_priorities(buffer.sample(batch_size, beta=0.5)["indexes"], next(errors))
         return 1
 
-    return [1e6 / rate for rate in measure.rates(work, 5, 0.5)]
+    return (1e6 / rate for rate in windows(work))

@@ -6,7 +6,7 @@ import statistics
 import gymnasium
 import torch
 from evotorch.algorithms import PGPE
-from evotorch.neuroevolution import GymNE, VecGymNE
+from evotorch.neuroevolution import VecGymNE
 from torch import nn
 
 from benchmarks.peers.common import use_better_threads
@@ -37,11 +37,7 @@ def _rates(problem):
     return measure.rates(work, 3, 1.0)
 
 
-def gymne_rate():
-    return _rates(GymNE("CartPole-v1", _network))
-
-
-def vectorized_rate():
+def rates():
     """The better of VecGymNE over a vector of Gymnasium envs, and over Gymnasium's numpy CartPole."""
     envs = ("gym::CartPole-v1", lambda num_envs: gymnasium.make_vec("CartPole-v1", num_envs))
     return max((_rates(VecGymNE(env, _network)) for env in envs), key=statistics.median)

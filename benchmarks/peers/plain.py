@@ -1,4 +1,4 @@
-"""Baselines in plain torch: Gaussian noise, and bootstrapped DQN with one env and a loop over heads."""
+"""Bootstrapped DQN in plain torch, with one env and a loop over heads."""
 
 import collections
 import copy
@@ -12,15 +12,8 @@ import torch
 from torch import nn
 
 from benchmarks.peers.common import mean_return, use_better_threads, with_wall_time
-from fastrl.perf import measure
 
 HEADS = 5
-
-
-def normal_rate():
-    out = torch.empty(2**22)
-    use_better_threads(out.normal_)
-    return measure.rates(lambda: len(out.normal_()), 5, 0.5)
 
 
 class Network(nn.Module):

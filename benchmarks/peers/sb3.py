@@ -5,12 +5,15 @@ import time
 from functools import partial
 
 import envpool
-from sb3_contrib import ARS, TRPO
-from stable_baselines3 import DQN, SAC
+import gymnasium
+import torch
+from sb3_contrib import ARS, TRPO, RecurrentPPO
+from stable_baselines3 import DQN, PPO, SAC
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
+from benchmarks import tasks
 from benchmarks.peers.common import mean_return, use_better_threads, with_wall_time
 
 
@@ -22,6 +25,27 @@ def dqn_cartpole(seed):
         learning_starts=1000, gamma=0.99, target_update_interval=10, train_freq=256, gradient_steps=128,
         exploration_fraction=0.16 / 3, exploration_final_eps=0.04, policy_kwargs={"net_arch": [256, 256]}, seed=seed,
     ), 150_000
+    # fmt: on
+
+
+def ppo_pendulum(seed):
+    envs, settings = make_vec_env("Pendulum-v1", 4, seed), {"n_steps": 1024, "gamma": 0.9, "learning_rate": 1e-3}
+    return PPO("MlpPolicy", envs, use_sde=True, sde_sample_freq=4, seed=seed, **settings), 300_000
+
+
+def sac_pendulum(seed):
+    return SAC("MlpPolicy", make_vec_env("Pendulum-v1", seed=seed), learning_rate=1e-3, seed=seed), 20_000
+
+
+def recurrent_cartpole(seed):
+    """Its LSTMs have 64 units in place of 256."""
+    network = {"ortho_init": False, "activation_fn": torch.nn.ReLU, "lstm_hidden_size": 64, "net_arch": [64]}
+    # fmt: off
+    return RecurrentPPO(
+        "MlpLstmPolicy", VecNormalize(make_vec_env(tasks.no_speeds, 8, seed), gamma=0.98), n_steps=32, batch_size=256,
+        gae_lambda=0.8, gamma=0.98, n_epochs=20, learning_rate=lambda left: 1e-3 * left,
+        clip_range=lambda left: 0.2 * left, policy_kwargs=network, seed=seed,
+    ), 100_000
     # fmt: on
 
 
@@ -54,7 +78,12 @@ class _Judge(BaseCallback):
 
     def __init__(self, env, score, every, seed):
         super().__init__()
-        self.envs = envpool.make_gymnasium(env, num_envs=20, seed=1000 * (seed + 1))
+        if own := env.partition(":")[2]:
+            self.envs = gymnasium.vector.SyncVectorEnv([getattr(tasks, own)] * 20)
+            self.envs.reset(seed=1000 * (seed + 1))
+        else:
+            self.envs = envpool.make_gymnasium(env, num_envs=20, seed=1000 * (seed + 1))
+        self.memory = None  # of a recurrent policy, during an evaluation
         self.score, self.every, self.due, self.seconds, self.since = score, every, every, 0.0, time.perf_counter()
 
     def _on_step(self):
@@ -63,14 +92,16 @@ class _Judge(BaseCallback):
     def _on_rollout_start(self):
         if self.model.num_timesteps >= self.due:
             self.seconds += time.perf_counter() - self.since
-            self.due += self.every
+            self.due, self.memory = self.due + self.every, None
             if mean_return(self.envs, self._act) >= self.score:
                 raise _Reached
             self.since = time.perf_counter()
 
     def _act(self, obs):
         normalizer = self.model.get_vec_normalize_env()
-        return self.model.predict(normalizer.normalize_obs(obs) if normalizer else obs, deterministic=True)[0]
+        obs = normalizer.normalize_obs(obs) if normalizer else obs
+        action, self.memory = self.model.predict(obs, self.memory, deterministic=True)
+        return action
 
 
 def _seconds(make, env, score, eval_every, seed):
@@ -85,7 +116,11 @@ def _seconds(make, env, score, eval_every, seed):
 
 
 def time_to_score(make, env, score, seeds, eval_every):
-    use_better_threads(lambda: globals()[make](0)[0].learn(2048))
+    def trial():
+        model, budget = globals()[make](0)
+        model.learn(min(2048, budget // 50))
+
+    use_better_threads(trial)
     return with_wall_time(partial(_seconds, globals()[make], env, score, eval_every), seeds, "stable_baselines3")
 
 

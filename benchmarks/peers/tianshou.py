@@ -17,9 +17,9 @@ from tianshou.utils.net.continuous import ContinuousActorProbabilistic, Continuo
 from tianshou.utils.torch_utils import policy_within_training_step
 from torch import nn
 
+from benchmarks.common import windows
 from benchmarks.peers.common import use_better_threads
 from fastrl.backend.machine import usable_cpus
-from fastrl.perf import measure
 from fastrl.perf.cases import SAMPLER_SLOTS
 
 warnings.simplefilter("ignore")
@@ -38,7 +38,7 @@ def tree_microseconds(batch_size):
         tree[slots] = (np.abs(next(errors)) + 1e-6) ** 0.6
         return 1
 
-    return [1e6 / rate for rate in measure.rates(work, 5, 0.5)]
+    return (1e6 / rate for rate in windows(work))
 
 
 class DuelingNature(nn.Module):
@@ -56,7 +56,7 @@ class DuelingNature(nn.Module):
         return self.value(features) + advantage - advantage.mean(1, keepdim=True), state
 
 
-def dqn_rate(env, batch_size, window):
+def dqn_rates(env, batch_size):
     """Dueling, double, proportional and 3-step, with 16 envs and a replay ratio of 8."""
     envs, atari = envpool.make_gymnasium(env, num_envs=16), env == "Pong-v5"
     actions = int(envs.action_space.n)
@@ -83,7 +83,7 @@ def dqn_rate(env, batch_size, window):
         return 64
 
     use_better_threads(lambda: [work() for _ in range(1 if atari else 20)])
-    return measure.rates(work, 5, window)
+    return windows(work)
 
 
 def trpo_update_milliseconds():
