@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test slow seeds fuzz lint examples docs generated suite atari floors wheel peers jax-peers gpu gpu-check
+.PHONY: demo test slow seeds fuzz lint examples docs generated benchmarks suite atari floors wheel peers jax-peers gpu gpu-check
 
 demo: $(VENV)/.core
 	$(BIN)/fastrl train bootdqn --env Fruit-v0 --target-return 0.95
@@ -37,16 +37,23 @@ examples: $(VENV)/.dev
 docs: $(VENV)/.dev
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses 2 -p no:benchmark tests/manual/check.py
 
-# Writes the typed keywords of train, and docs/reference.md. Run it after changing an option or a public docstring.
+# Writes the typed keywords of train, docs/reference.md, and the tables of benchmarks with their marks of older code.
+# Run it after changing an option or a public docstring.
 generated: $(VENV)/.dev
 	$(BIN)/python -m tests.test_keywords
 	$(BIN)/python -m tests.manual.reference
+	$(BIN)/python -m benchmarks
+
+# Measures the quick tables, in about 45 minutes. It can be stopped and continued. To choose: make benchmarks TABLES=peers
+TABLES ?= quick
+benchmarks: $(VENV)/.peers .venv-jax/.installed
+	$(BIN)/python -m benchmarks $(TABLES)
 
 # It can be stopped and continued. To choose rows: make suite ROWS="--agents ppo --tasks Hopper"
 suite: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.suite $(ROWS)
 
-# It can be stopped and continued. To choose studies: make atari STUDIES="pong ablation"
+# It can be stopped and continued. To add the time to a score: make atari STUDIES="atari pong"
 # To choose the device, the time of each run and the preset: make atari DEVICE=cuda SECONDS=600 PRESET=wide
 atari: $(VENV)/.dev $(VENV)/.ale
 	$(BIN)/python -m benchmarks.atari $(STUDIES) $(DEVICE:%=--device %) $(SECONDS:%=--seconds %) $(PRESET:%=--preset %)

@@ -127,13 +127,6 @@ def same_trpo(other, **options):
     return beside("ms", ours(title, "update_milliseconds", agent="trpo", env="HalfCheetah-v5", **options), other)
 
 
-def samplers(size):
-    kinds = (("Sum tree", "proportional"), ("Rank heap", "rank"))
-    sides = [ours(f"{name}, batch {size}", "sampler_microseconds", kind=kind, batch_size=size) for name, kind in kinds]
-    tree = peer("Tianshou's tree", "tianshou.tree_microseconds", batch_size=size)
-    return Contest("us", sides, (tree, peer("cpprb", "cpprb.buffer_microseconds", batch_size=size)))
-
-
 WORK = table(
     "work",
     same_dqn("DQN, CartPole, 64x64", "CartPole-v1", 64, hidden=(64, 64)),
@@ -141,8 +134,6 @@ WORK = table(
     *(sac(width, "SB3", "sb3.sac_update_rates") for width in (64, 256)),
     same_trpo(peer("sb3-contrib", "sb3.trpo_update_milliseconds"), cg_iterations=25, minibatch=128),
     same_trpo(peer("Tianshou", "tianshou.trpo_update_milliseconds"), cg_iterations=10, minibatch=2048),
-    beside("steps/s", ours("ES, CartPole", "rates", **_ES, steps=2_000_000), peer("EvoTorch", "evotorch.rates")),
-    *map(samplers, (32, 512)),
 )
 
 

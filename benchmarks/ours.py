@@ -87,11 +87,6 @@ def update_milliseconds(agent, env, **options):
             yield 1e3 * (time.perf_counter() - start)
 
 
-def sampler_microseconds(kind, batch_size):
-    with cases.catalogue()[f"sampler/{kind}"].setup(cases.Scale(device="cpu", batch_size=batch_size)) as work:
-        yield from (1e6 / rate for rate in windows(work))
-
-
 _FIRST_UPDATE = """
 import os, sys
 from fastrl.runs import loop

@@ -4,9 +4,7 @@ import concurrent.futures
 import contextlib
 import math
 import multiprocessing
-import re
 import sys
-import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -87,19 +85,21 @@ def render(table: Table) -> str:
     code = f"commit {last['commit']}" if "commit" in last else f"code {last['code']}"
     caption = [
         "**These figures are for older code.**" * (last["code"] != store.code_hash()),
-        f"Measured at {code} on {last['date']}, with {last['machine']}.",
+        f"Measured on {last['date']} at {code}, with {last['machine']}.",
         f"Only {len(done)} of {len(table.jobs)} measurements are done." * (len(done) < len(table.jobs)),
+        f"`{command}` repeats it." * table.published,
     ]
-    repeat = [f"To repeat: `{command}`"] * table.published
-    return "\n".join([*textwrap.wrap(" ".join(filter(None, caption)), 120), *repeat, "", *lines, ""])
+    return "\n".join([*filter(None, caption), "", *lines, ""])
 
 
 def publish(table: Table) -> None:
     """Rewrites the table in whichever page has its marks."""
     table.results().note_commit()
-    marks = re.compile(f"(?<=<!-- {table.name} -->\n).*?(?=<!-- end -->)", re.DOTALL)
+    first, last = f"<!-- {table.name} -->\n", "<!-- end -->"
     for page in PAGES:
-        page.write_text(marks.sub(lambda _: render(table), page.read_text(encoding="utf-8")), encoding="utf-8")
+        before, found, rest = page.read_text(encoding="utf-8").partition(first)
+        if found:
+            page.write_text(before + first + render(table) + rest[rest.index(last) :], encoding="utf-8")
 
 
 def run(table: Table, again: bool = False) -> None:

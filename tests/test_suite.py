@@ -11,19 +11,11 @@ def test_the_rules_of_a_pass():
     assert [suite.verdict(some, 5) for some in runs] == ["pass", "FAIL", "not run"]
 
 
-def test_it_goes_on_where_it_was_stopped(capsys, monkeypatch):
-    def attempt(row, seed, threads):
-        if len(seeds) == 2:
-            seeds.append("stopped")
-            raise KeyboardInterrupt
-        seeds.append(seed)
-        return {"train_seconds": 0.1 * seed, "missed": None}
-
-    seeds = []
-    monkeypatch.setattr(suite, "attempt", attempt)
-    for _ in range(2):
-        suite.main("--agents dqn --tasks cartpole --out results".split())
-    assert seeds == [0, 1, "stopped", 2, 3, 4] and "| 0.2 | 5 of 5 |  | pass |" in capsys.readouterr().out
+def test_a_row_of_the_table_counts_a_missed_time_as_for_ever():
+    table = suite.table("suite", suite.ROWS[:2])
+    runs = [{"train_seconds": 0.1 * seed, "missed": None if seed else "time"} for seed in range(5)]
+    _, row, total = table.rows(list(zip(table.jobs, runs, strict=False)))
+    assert row == ("dqn", "CartPole-v1", "475", 1, "0.3", "4 of 5", "time", "pass") and total[-1] == "**1 of 1**"
 
 
 def test_dynamic_programming_gives_a_tasks_best_and_worst_return():

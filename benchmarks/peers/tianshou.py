@@ -1,6 +1,5 @@
 """Tianshou, on envpool, doing the same work as fastrl."""
 
-import itertools
 import time
 import warnings
 
@@ -11,7 +10,7 @@ from tianshou.algorithm import DQN, TRPO
 from tianshou.algorithm.modelfree.dqn import DiscreteQLearningPolicy
 from tianshou.algorithm.modelfree.reinforce import ProbabilisticActorPolicy
 from tianshou.algorithm.optim import AdamOptimizerFactory
-from tianshou.data import Collector, PrioritizedVectorReplayBuffer, SegmentTree, VectorReplayBuffer
+from tianshou.data import Collector, PrioritizedVectorReplayBuffer, VectorReplayBuffer
 from tianshou.utils.net.common import Net
 from tianshou.utils.net.continuous import ContinuousActorProbabilistic, ContinuousCritic
 from tianshou.utils.torch_utils import policy_within_training_step
@@ -20,25 +19,8 @@ from torch import nn
 from benchmarks.common import windows
 from benchmarks.peers.common import use_better_threads
 from fastrl.backend.machine import usable_cpus
-from fastrl.perf.cases import SAMPLER_SLOTS
 
 warnings.simplefilter("ignore")
-
-
-def tree_microseconds(batch_size):
-    """The bare tree: draw, weigh, and write new priorities."""
-    tree, rng = SegmentTree(SAMPLER_SLOTS), np.random.default_rng(0)
-    tree[np.arange(SAMPLER_SLOTS)] = rng.random(SAMPLER_SLOTS) ** 0.6
-    errors = itertools.cycle(rng.random((2**20 // batch_size, batch_size)))
-
-    def work():
-        slots = tree.get_prefix_sum_idx(rng.random(batch_size) * tree.reduce())
-        weights = tree[slots] ** -0.5
-        weights /= weights.max()
-        tree[slots] = (np.abs(next(errors)) + 1e-6) ** 0.6
-        return 1
-
-    return (1e6 / rate for rate in windows(work))
 
 
 class DuelingNature(nn.Module):
