@@ -86,11 +86,10 @@ gpu-check: $(VENV)/.dev $(VENV)/.gpu-check
 	$(BIN)/python -m benchmarks.launches
 
 # To use an environment that is already set up, with or without envpool: make gpu GPU_PYTHON=python3
-# PEERS_PYTHON has rejax, evosax and a JAX for CUDA. Without them the peers' columns stay empty.
+# JAX_PYTHON names one with rejax, evosax and a JAX for CUDA, if that is another. Without them the peers' columns stay empty.
 GPU_PYTHON ?= $(BIN)/python
-PEERS_PYTHON ?= $(GPU_PYTHON)
 gpu: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),$(VENV)/.dev)
-	$(GPU_PYTHON) -m benchmarks.gpu --peers-python $(PEERS_PYTHON)
+	$(GPU_PYTHON) -m benchmarks.gpu
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

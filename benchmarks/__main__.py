@@ -6,12 +6,13 @@ Run nothing else meanwhile. It can be stopped, and then goes on from the samples
 import sys
 import traceback
 
-from benchmarks import atari, contests, frugal, optima, sac, store, suite, tables, threads, tune
+from benchmarks import atari, contests, frugal, gpu, optima, sac, store, suite, tables, threads, tune
 from benchmarks.common import parser_for
 
-QUICK = [*contests.QUICK, threads.TABLE, optima.TABLE, sac.TABLE]  # the most important first
+QUICK = [*contests.QUICK, optima.TABLE, sac.TABLE]  # the most important first
+ON_MORE_HARDWARE = [threads.TABLE, gpu.TABLE, atari.ON_GPU]
 SLOW = [contests.MUJOCO, tune.TABLE, frugal.TABLE, suite.TABLE, suite.HELD_OUT_TABLE, *atari.TABLES]
-TABLES = {table.name: table for table in QUICK + SLOW}
+TABLES = {table.name: table for table in QUICK + ON_MORE_HARDWARE + SLOW}
 
 
 def status(table: tables.Table) -> str:

@@ -61,7 +61,7 @@ def _train(job: Job, folder: str, launched: float) -> dict[str, Any]:
     result = {key: summary[key] for key in ("eval_return", "env_steps", "train_seconds", "reached_target")}
     result["wall_seconds"] = time.time() - launched
     result["peak_gb"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
-    if job.target:
+    if job.target and job.device == "cpu":
         with contextlib.closing(find(f"{job.game}NoFrameskip-v4", "gymnasium")) as source:
             result["gymnasium_return"] = float(score(fastrl.load(folder), source, EPISODES, job.seed).returns.mean())
     return result
@@ -86,10 +86,11 @@ def games_rows(done):
 
 
 def pong_rows(done):
-    yield "Seed", "Training, s", "Launch to exit, s", "Steps", "Score", "In Gymnasium", "Peak memory, GB"
+    checked = ["In Gymnasium"] * ("gymnasium_return" in done[0][1])
+    yield "Seed", "Training, s", "Launch to exit, s", "Steps", "Score", *checked, "Peak memory, GB"
     for job, run in done:
         costs = run["train_seconds"] if run["reached_target"] else math.inf, run["wall_seconds"], run["env_steps"]
-        scores = map(_points, (run["eval_return"], run["gymnasium_return"]))
+        scores = [_points(run[key]) for key in ("eval_return", "gymnasium_return") if key in run]
         yield job.seed, *map(tables.number, costs), *scores, tables.number(run["peak_gb"])
 
 
@@ -97,6 +98,9 @@ TABLES = [
     tables.Table("atari", [Job(game, 180) for game in BASELINES], attempt, games_rows),
     tables.Table("pong", [Job("Pong", 400, seed, target=18) for seed in (1, 2, 3)], attempt, pong_rows),
 ]
+ON_GPU = tables.Table(
+    "gpu-pong", [job._replace(device="cuda") for job in TABLES[1].jobs], attempt, pong_rows, device="cuda"
+)
 
 
 def main(argv: list[str] | None = None) -> None:

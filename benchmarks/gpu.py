@@ -1,19 +1,20 @@
-"""Checks and times a GPU beside rejax and evosax in under ten minutes, and prints one table: `make gpu`.
+"""Checks a GPU, and times it beside rejax and evosax, in about ten minutes: `make gpu`.
 
-Each part has a process of its own, because a CUDA error spoils the process in which it happens. A rate is that of three
-seconds of a run, after compiling and capturing, which are timed apart on both sides. es counts only the steps of
-members that still play, and evosax all that it computes.
+Each part has a process of its own, because a CUDA error spoils the process in which it happens. A part that fails is
+named, and the same command tries it again.
 """
 
-import argparse
+import functools
 import json
+import os
 import subprocess
 import sys
 import time
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import fastrl
+from benchmarks import tables
+from benchmarks.common import parser_for
 from fastrl.backend import machine
 from fastrl.runs.build import build
 from fastrl.runs.config import resolve
@@ -50,7 +51,8 @@ WORKLOADS = {
         "es", _ES | {"population": 32_768, "rank": 1}, {"trainer": "es", "population": 32_768}
     ),
 }
-TIMED_SECONDS, SECONDS_FOR_A_RUN, SECONDS_FOR_TESTS, SECONDS_IN_ALL = 3, 90, 200, 570
+TIMED_SECONDS, SECONDS_FOR_A_PART = 3, 300
+TESTS = "pytest -q -m cuda --tb=line --numprocesses auto --maxprocesses 12 -p no:benchmark tests/gpu"
 
 
 def measure(workload: Workload, seconds: float = TIMED_SECONDS, **changes: Any) -> dict[str, float]:
@@ -72,68 +74,57 @@ def measure(workload: Workload, seconds: float = TIMED_SECONDS, **changes: Any) 
     return {"rate": rate, "return": metrics["return_mean"], "compiling": started - launched}
 
 
-def run(python: str, arguments: list[str], seconds: float) -> tuple[bool, str]:
-    """Runs a Python module. Returns whether it succeeded in time, and what it wrote."""
-    if seconds < TIMED_SECONDS:
-        return False, "Not run, as the ten minutes were over."
+def last_line(python: str, *arguments: str) -> str | None:
+    """Runs a Python module, and returns the end of its output. If it fails, this shows all of that and returns None."""
     try:
-        root = Path(__file__).parents[1]
-        result = subprocess.run([python, "-m", *arguments], capture_output=True, text=True, timeout=seconds, cwd=root)
-    except subprocess.TimeoutExpired:
-        return False, f"Stopped after {seconds:.0f} s."
-    return not result.returncode, (result.stderr + result.stdout).strip() or f"Exit status {result.returncode}."
+        run = functools.partial(subprocess.run, stdout=subprocess.PIPE, text=True, check=True, cwd=tables.ROOT)
+        return run([python, "-m", *arguments], timeout=SECONDS_FOR_A_PART).stdout.splitlines()[-1]
+    except subprocess.SubprocessError as error:
+        print(error.stdout or "", error, sep="\n", file=sys.stderr)
+        return None
 
 
-def report(peers_python: str) -> tuple[str, bool]:
-    """Returns the report, and whether all of fastrl's part passed."""
-    deadline, notes = time.monotonic() + SECONDS_IN_ALL, []
-
-    def figures(python: str, name: str, *arguments: str) -> dict[str, float]:
-        print(name, file=sys.stderr, flush=True)
-        ran, said = run(python, [*arguments], min(SECONDS_FOR_A_RUN, deadline - time.monotonic()))
-        notes.extend(f"{name}: {line}" for line in said.splitlines() if "Warning: " in line)
-        notes.extend([] if ran else [f"{name}: {said.splitlines()[-1]}"])
-        return json.loads(said.splitlines()[-1]) if ran else {}
-
-    tests = "pytest -q -m cuda --tb=line --numprocesses auto --maxprocesses 8 -p no:benchmark tests/gpu".split()
-    passed, output = run(sys.executable, tests, SECONDS_FOR_TESTS)
-    notes += [line for line in output.splitlines() if line.startswith(("FAILED", "ERROR"))]
-    ours = {name: figures(sys.executable, name, "benchmarks.gpu", "--measure", name) for name in WORKLOADS}
-    lines = [
-        "| Work | Steps/s | Return | Compiling, s | Peer's steps/s | Compiling, s | Ratio |",
-        "|---" + "|--:" * 6 + "|",
-    ]
-    for name, (_, _, arguments) in WORKLOADS.items():
-        own = ours[name]
-        peer = (
-            figures(peers_python, f"The peer of {name}", "benchmarks.peers.on_gpu", json.dumps(arguments))
-            if arguments
-            else {}
-        )
-        cells = "{rate:,.0f} | {return:.4g} | {compiling:.0f}".format_map(own) if own else "FAILED | | "
-        cells += " | {rate:,.0f} | {compiling:.0f} | ".format_map(peer) if peer else " | | | "
-        lines.append(
-            f"| {name} | {cells}{own['rate'] / peer['rate']:.1f} |" if own and peer else f"| {name} | {cells} |"
-        )
-    lines += ["", f"Tests {'passed' if passed else 'FAILED'}: {output.splitlines()[-1]}", *notes]
-    return "\n".join(lines), passed and all(ours.values())
+def measure_apart(job: tuple[str, str, dict[str, Any]]) -> Any:
+    side, name, settings = job
+    if side == "peer":
+        line = last_line(os.environ.get("JAX_PYTHON", sys.executable), "benchmarks.peers.on_gpu", json.dumps(settings))
+    else:
+        line = last_line(sys.executable, __spec__.name, "--measure", name)
+    return line and json.loads(line)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def rows(done):
+    yield "", "Steps/s", "Return", "Compiling, s", "Peer's steps/s", "Compiling, s", "Ratio"
+    found = {(side, name): result for (side, name, _), result in done}
+    for name in WORKLOADS:
+        if own := found.get(("fastrl", name)):
+            cells = [name, tables.number(own["rate"]), f"{own['return']:,.0f}", f"{own['compiling']:.0f}", "", "", ""]
+            if peer := found.get(("peer", name)):
+                ratio = tables.number(own["rate"] / peer["rate"])
+                cells[4:] = tables.number(peer["rate"]), f"{peer['compiling']:.0f}", f"**{ratio}x**"
+            yield cells
+
+
+_OURS = [("fastrl", name, workload.options) for name, workload in WORKLOADS.items()]
+_PEERS = [("peer", name, workload.peer) for name, workload in WORKLOADS.items() if workload.peer]
+TABLE = tables.Table("gpu", _OURS + _PEERS, measure_apart, rows, device="cuda", command="make gpu")
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = parser_for(__doc__)
     parser.add_argument("--measure", choices=WORKLOADS, help="do one run, and print it as JSON")
-    parser.add_argument("--peers-python", default=sys.executable, help="one that has rejax, evosax and a JAX for CUDA")
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
     if args.measure:
         return print(json.dumps(measure(WORKLOADS[args.measure])))
     try:
-        device = machine.pick_device("cuda")
+        machine.pick_device("cuda")
     except fastrl.UsageError as error:
         parser.error(str(error))
-    text, passed = report(args.peers_python)
-    setup = machine.hardware(device) | machine.versions()
-    print(", ".join(f"{name} {value}" for name, value in setup.items()), text, sep="\n\n")
-    sys.exit(not passed)
+    passed = last_line(sys.executable, *TESTS.split())
+    tables.run(TABLE)
+    print(", ".join(f"{name} {version}" for name, version in machine.versions().items()))
+    print(f"Tests: {passed or 'FAILED'}")
+    sys.exit(not passed or any(TABLE.results().get(job) is None for job in _OURS))
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from fastrl.perf.cases import USUAL_ENVS, warm_up
 from fastrl.runs.build import build
 from fastrl.runs.config import resolve
 
-WINDOWS, SECONDS = 7, 0.4
+WINDOWS, SECONDS = 5, 0.3
 
 
 def window(agent):
@@ -31,21 +31,22 @@ def window(agent):
 def measure(name):
     """The runs take turns. Each believes that it has as many cores as threads, as it would on a busy machine."""
     options, cpus = {"env": USUAL_ENVS[name], "preset": "wide", "device": "cpu"}, machine.usable_cpus()
-    with contextlib.ExitStack() as stack, mock.patch.object(machine, "usable_cpus", lambda: 8 * cpus):
-        agents = [stack.enter_context(build(resolve(name, options | {"threads": n})))[1] for n in (1, cpus, 8 * cpus)]
+    counts = [*(2**power for power in range((cpus - 1).bit_length())), cpus, 4 * cpus]
+    with contextlib.ExitStack() as stack, mock.patch.object(machine, "usable_cpus", lambda: counts[-1]):
+        agents = [stack.enter_context(build(resolve(name, options | {"threads": n})))[1] for n in counts]
         for agent in agents:
             warm_up(agent)
         rounds = [[window(agent) for agent in agents] for _ in range(WINDOWS + 1)][1:]
-    gain, kept = (median(found[i + 1][0] / found[i][0] for found in rounds) for i in range(2))
+    gains = {n: median(found[i][0] / found[0][0] for found in rounds) for i, n in enumerate(counts) if i}
     rate, serial = map(median, zip(*(found[0] for found in rounds), strict=True))
-    return {"rate": rate, "gain": gain, "serial": serial, "kept": kept}
+    return {"rate": rate, "serial": serial, "gains": gains}
 
 
 def rows(done):
-    yield "", "Steps/s on one thread", "A thread for each core", "Serial share", "Eight for each core, beside one"
+    yield "", "Steps/s on one thread", "Serial share", *(f"{count} threads" for count in done[0][1]["gains"])
     for name, found in done:
         serial = f"{found['serial']:.1%}" if found["serial"] < 1 else ""
-        yield f"`{name}`", number(found["rate"]), f"{found['gain']:.2f}x", serial, f"{found['kept']:.2f}x"
+        yield f"`{name}`", number(found["rate"]), serial, *(f"{gain:.1f}x" for gain in found["gains"].values())
 
 
 TABLE = Table("threads", list(USUAL_ENVS), measure, rows)

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from fastrl.tuning.start import tune
     from fastrl.views.export import export
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Actor",
     "Agent",

@@ -15,16 +15,22 @@ import torch
 from torch import Tensor
 
 SWITCHES = dict.fromkeys(("DISABLE_MMA_V3", "DISABLE_MMA_V5"), "1")
+_WARPS = {"members.full_rank": 2}
 _verdicts: dict[Hashable, bool] = {}
 
 
+def settings(name: str) -> dict[str, int]:
+    """Returns the warps and stages with which a kernel was fastest on an H100."""
+    return {"num_warps": _WARPS.get(name, 4), "num_stages": 1}
+
+
 def launch(name: str, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-    """Launches the kernel `module.function` of this package, with the warps and stages that were tried on a card."""
+    """Launches the kernel `module.function` of this package."""
     module, function = name.split(".")
     kernel = getattr(importlib.import_module(f"fastrl.cuda.{module}"), function)
     os.environ.update(unset := {switch: value for switch, value in SWITCHES.items() if switch not in os.environ})
     try:
-        kernel[grid](*arguments, **constants, num_warps=4, num_stages=1)
+        kernel[grid](*arguments, **constants, **settings(name))
     finally:
         for switch in unset:
             del os.environ[switch]

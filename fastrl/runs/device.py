@@ -16,10 +16,9 @@ from fastrl.runs.actors import build_actor
 from fastrl.runs.config import Settings
 from fastrl.trees import tree_leaves
 
-# The rates of a CPU are fastrl's on a Zen 3 and on 16 cores of a Xeon. Those of a GPU are an H100's, for kernels like
-# fastrl's in a graph.
+# The rates of a CPU are fastrl's on a Zen 3 and on 16 cores of a Xeon. Those of a GPU are an H100's.
 _CPU_FLOPS, _GPU_FLOPS = 50e9, 20e12  # for each thread, and in all
-_MOST_USEFUL_THREADS = 2  # for an agent that follows a gradient; es gains from them all
+_ROWS_FOR_A_THREAD, _MOST_GAIN = 128, 5  # from threads, for an agent that follows a gradient; es gains from them all
 _LAUNCH_SECONDS = 3e-6  # for one kernel in a graph, however small
 _ROUND_TRIP_SECONDS = 1e-4  # for each step of an env on the host
 _LAUNCHES = {"small": (6, 6), "dense": (20, 40), "other": (60, 200)}  # for a step and for an update, by the network
@@ -78,7 +77,7 @@ def preference(settings: Settings, threads: int) -> Choice:
     batch = values.get("batch_size") or values.get("minibatch") or envs
     reuse = values.get("replay_ratio") or values.get("epochs") or 0
     work = flops * (1 + 3 * reuse)  # for each step collected; a backward pass costs twice a forward one
-    useful = threads if "population" in values else min(threads, _MOST_USEFUL_THREADS)
+    useful = threads if "population" in values else min(threads, _MOST_GAIN, max(2, batch // _ROWS_FOR_A_THREAD))
     on_cpu = work / (_CPU_FLOPS * useful)
 
     dense = values.get("net", "mlp") in ("mlp", "linear")

@@ -13,6 +13,7 @@ import fastrl
 from fastrl.runs.archive import FORMAT
 
 _Q = {"capacity": 64, "batch_size": 16, "warmup_steps": 32, "num_envs": 4, "steps": 200}
+_SAC = _Q | {"critic_hidden": (8,)}
 _ON_POLICY = {"num_envs": 4, "batch_steps": 64, "steps": 200}
 RUNS = {
     "dqn": {"env": "CartPole-v1", "replay": "rank"} | _Q,
@@ -30,6 +31,14 @@ RUNS = {
     "es-hall": {"env": "depot:Hall-v0", "population": 4, "steps": 300},
     "ppo-stacked": {"env": "depot:Pictures-v0", "env_kwargs": {"shape": (2, 4, 4, 3)}} | _ON_POLICY,
     "trpo-picture": {"env": "depot:Pictures-v0", "env_kwargs": {"shape": (4, 4, 3)}} | _ON_POLICY,
+    "sac": {"env": "Pendulum-v1"} | _SAC,
+    "sac-twin": {"env": "depot:Pen-v0", "twin_critics": "always", "replay": "proportional"} | _SAC,
+    "dqn-stack": {"env": "CartPole-v1", "frame_stack": 2, "loss": "munchausen"} | _Q,
+    "dqn-set": {"env": "depot:Table-v0", "net": "set"} | _Q,
+    "ppo-set": {"env": "depot:Table-v0", "net": "set"} | _ON_POLICY,
+    "ppo-memory": {"env": "Pendulum-v1", "memory": True, "memory_size": 4} | _ON_POLICY,
+    "es-memory": {"env": "Pendulum-v1", "memory": True, "memory_size": 4, "population": 4, "steps": 2000},
+    "ppo-dials": {"env": "depot:Dials"} | _ON_POLICY,
 }
 
 

@@ -4,6 +4,8 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+import fastrl
+
 
 class Random(gymnasium.Env):
     action_space = spaces.Discrete(3)
@@ -56,6 +58,27 @@ class Pen(Random):
         return self.observation_space.sample(), -float(action[0] > 0.9), False, False, {}
 
 
+class Dials(fastrl.CompiledEnv):
+    """Two dials to set as the observation says."""
+
+    observation_space, action_space = spaces.Box(0, 3, (2,)), spaces.MultiDiscrete([3, 2])
+    state = {"wanted": (np.int64, 2)}
+    max_episode_steps = 5
+
+    def reset(self, rng):
+        self.wanted[0], self.wanted[1] = rng.integers(3), rng.integers(2)
+
+    def step(self, action, rng):
+        return (action == self.wanted).sum(), False
+
+    def observe(self, obs):
+        obs[:] = self.wanted
+
+
+def table():
+    return Random(spaces.Box(-1, 1, (3, 2)))
+
+
 def pictures(shape):
     return Random(spaces.Box(0, 255, shape, "uint8"))
 
@@ -75,3 +98,4 @@ gymnasium.register("Doors-v0", lambda: Doors(spaces.Box(-9, 9, (2,))), max_episo
 gymnasium.register("Hall-v0", Hall, max_episode_steps=20, disable_env_checker=True)
 gymnasium.register("Pen-v0", Pen, max_episode_steps=5, disable_env_checker=True)
 gymnasium.register("Pictures-v0", pictures, max_episode_steps=5, disable_env_checker=True)
+gymnasium.register("Table-v0", table, max_episode_steps=5, disable_env_checker=True)
