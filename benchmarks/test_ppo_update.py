@@ -9,8 +9,7 @@ import pytest
 import torch
 
 from fastrl.agents.onpolicy import maths
-from fastrl.agents.onpolicy.rollout import Batch
-from fastrl.backend import CPU
+from fastrl.agents.onpolicy.rollout import Samples
 from fastrl.backend.distributed import local_mean
 from fastrl.runs.build import build
 from fastrl.runs.config import resolve
@@ -57,8 +56,7 @@ def test_same_update(either_path, env, clip_norm, monkeypatch):  # noqa: F811
     peer = peer_with_a_batch(env, monkeypatch, max_grad_norm=clip_norm or 1e9, vf_coef=0 if clip_norm else 0.5)
     buffer, before = peer.rollout_buffer, (policy_of(peer), critic_of(peer))
     inputs, action = (torch.tensor(array[:, 0]).float() for array in (buffer.observations, buffer.actions))
-    value, returns = torch.tensor(buffer.values[:, 0]), torch.tensor(buffer.returns)
-    advantage = torch.tensor(buffer.advantages[:, 0])
+    returns, advantage = (torch.tensor(array[:, 0]) for array in (buffer.returns, buffer.advantages))
     advantage = maths.moments(advantage)[0].standardize(advantage)
     buffer.advantages[:, 0] = advantage.numpy()
     order = np.random.default_rng(0).permutation(STEPS)
@@ -74,7 +72,8 @@ def test_same_update(either_path, env, clip_norm, monkeypatch):  # noqa: F811
         critic.params.copy_(before[1])
         for sgd in (agent.sgd, agent.critic_trainer.sgd):
             monkeypatch.setattr(sgd.stream, "permutation", lambda _: torch.from_numpy(order))
-        report = agent.improve(Batch(inputs, None, policy(inputs), action, value, returns[:, 0], advantage), local_mean)
+        no_mask = torch.empty(STEPS, 0, dtype=torch.bool)
+        report = agent.improve(Samples(inputs, no_mask, policy(inputs), action, advantage), local_mean)
         for _ in range(SHARED["epochs"]):
             agent.critic_trainer.epoch(inputs, returns)
 
@@ -93,5 +92,5 @@ def test_same_advantages(monkeypatch):
     reward, value = torch.tensor(buffer.rewards), torch.tensor(buffer.values)
     last_value = peer.policy.predict_values(torch.tensor(peer._last_obs)).detach()
     done = torch.tensor(np.vstack([buffer.episode_starts[1:], peer._last_episode_starts])).bool()
-    ours = maths.advantages(reward, value, torch.cat([value[1:], last_value]), done, done, 0.99, 0.95, CPU)
+    ours = maths.advantages(reward, value, torch.cat([value[1:], last_value]), done, done, 0.99, 0.95)
     torch.testing.assert_close(ours, torch.tensor(buffer.advantages), atol=1e-4, rtol=1e-4)

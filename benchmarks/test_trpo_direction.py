@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fastrl.agents.onpolicy import maths
-from fastrl.agents.onpolicy.rollout import Batch
+from fastrl.agents.onpolicy.rollout import Samples
 from fastrl.agents.trpo import update
 from fastrl.runs.build import build
 from fastrl.runs.config import resolve
@@ -36,14 +36,12 @@ def test_same_search_direction(env, monkeypatch):
 
     # The peer averages a Gaussian's KL over the action's dimensions, and F/d + damping points as F + d damping does.
     damping = peer.cg_damping * action.shape[1]
-    settings = resolve(
-        "trpo", {"env": env, "hidden": (64, 64), "cg_iterations": 40, "cg_damping": damping, "device": "cpu"}
-    )
-    with build(settings) as (_, agent):
+    same = {"hidden": (64, 64), "activation": "tanh", "entropy_bonus": 0, "cg_iterations": 40, "cg_damping": damping}
+    with build(resolve("trpo", same | {"env": env, "device": "cpu"})) as (_, agent):
         agent.actor.model.params.copy_(weights)
         advantage = maths.moments(advantage)[0].standardize(advantage)
-        batch = Batch(x, None, agent.actor.model(x), action, *torch.zeros(2, len(x)), advantage)
-        _, step = update.natural_gradient(agent.actor, agent.options, batch, torch.arange(len(x)))
+        batch = Samples(x, torch.empty(len(x), 0, dtype=torch.bool), agent.actor.model(x), action, advantage)
+        _, step, _ = update.natural_gradient(agent.actor, agent.options, batch, torch.arange(len(x)))
     cosine = torch.cosine_similarity(step, in_our_order(found[0].detach()), dim=0)
     print(f"cosine on {env}: {cosine:.6f}")
     assert cosine > 0.999
