@@ -1,1 +1,1 @@
-"""fastrl beside its peers and its ceilings. `python -m benchmarks.compare --help` is the way in."""
+"""fastrl beside its peers and its ceilings. `python -m benchmarks --help` is the way in."""
