@@ -77,6 +77,10 @@ def _write(value: Any) -> Any:
         return {f"${type(value).__name__}": [_write(item) for item in value]}
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufU":
         return {"$array": {"dtype": str(value.dtype), "shape": list(value.shape), "values": value.ravel().tolist()}}
+    names = value.dtype.names if type(value) is np.ndarray else None
+    if names and all(value[name].dtype.kind in "biufU" for name in names):
+        columns = [(name, str(value[name].dtype), value.dtype[name].shape) for name in names]
+        return {"$array": _write({"dtype": columns, "shape": list(value.shape), "values": value.ravel().tolist()})}
     if isinstance(value, Path):
         return {"$path": str(value)}
     if type(value) in (datetime.date, datetime.datetime, datetime.time):

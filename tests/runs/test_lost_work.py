@@ -72,6 +72,15 @@ def test_every_kind_of_value_survives_config_toml():
     assert list(map(values.parse, words)) == [False, None, 1000, (1, 2), "a#b", "7", "8x8"]
 
 
+@pytest.mark.parametrize("shape", [(0,), (1,), (3, 2)])
+def test_a_table_with_named_columns_survives_config_toml(shape):
+    table = np.ones(shape, [("day", "U3"), ("price", "f4"), ("open", "?"), ("stock", "i2", (2,))])
+    text = tomli_w.dumps(values.to_table({"table": table, "objects": np.ones(1, "O,f8")}))
+    read = values.from_table(tomllib.loads(text))
+    np.testing.assert_array_equal(read["table"], table, strict=True)
+    assert values.holds_code(read["objects"])
+
+
 def test_settings_mean_what_the_user_meant_also_after_a_resume(monkeypatch):
     monkeypatch.setenv("HOME", str(Path("home").absolute()))
     Path("c.toml").write_text('out = "~/x"\nbackend = "gymnasium"\nenv = "FrozenLake-v1"\neval-episodes = 1')
