@@ -84,10 +84,8 @@ class CompiledSource(EnvSource):
         self.env = env = instantiate(kind, kwargs)
         if options.action_mask is None and defines(env, "action_mask") and not masks.can_mask(env.action_space):
             raise mistake(kind, "a mask needs discrete actions. Remove action_mask, or use --no-action-mask.")
-        if options.action_mask is None and hasattr(env, "action_masks") and not defines(env, "action_mask"):
-            raise mistake(
-                kind, "fastrl would not call action_masks. Write action_mask(self, mask), which fills `mask`."
-            )
+        if options.action_mask is None and masks.methods([env]) and not defines(env, "action_mask"):
+            raise mistake(kind, "fastrl would not call action_masks. Write action_mask(self, mask) to fill `mask`.")
         options = options.given_mask(defines(env, "action_mask"))
         super().__init__(Spec.of(name, env.observation_space, env.action_space, options=options), options)
         self.fps = env.render_fps

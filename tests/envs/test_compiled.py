@@ -335,6 +335,7 @@ def test_a_mask_under_its_gymnasium_name_is_not_ignored():
     with pytest.raises(UsageError, match=r"would not call action_masks. Write action_mask\(self, mask\)"):
         make_envs(Ported)
     assert not make_envs(Ported, action_mask=False, uncompiled=True).spec.masked
+    assert not make_envs(type("Table", (Base,), {"action_masks": np.ones(2)}), uncompiled=True).spec.masked
 
 
 def test_print_works_uncompiled(capsys):
