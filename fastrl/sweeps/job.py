@@ -23,7 +23,7 @@ from fastrl.runs.folder import CONFIG, SUMMARY
 # What a sweep may change in the runs that its folder holds. Any other difference makes it another experiment.
 CHANGEABLE = frozenset(options.marked("resumable", *SHARED)).difference(ENVS)
 
-HUNG = "It did not stop when it was told to, and was killed. Its env may hang."
+HUNG = "It did not stop when it was told to, and was killed. Its env may hang, or it was still compiling."
 _PATIENCE = 30.0  # seconds for a trial to stop, as it may be compiling kernels
 
 # A script's own dataclass is pickled by value, and its fields would otherwise arrive with copies of this sentinel.

@@ -19,6 +19,7 @@ from fastrl.runs.config import SHARED
 from fastrl.runs.folder import EVENTS, TUNE
 from fastrl.runs.start import Run
 from fastrl.sweeps import cluster, local, plan
+from fastrl.sweeps.job import HUNG
 from fastrl.tuning.options import TuneConfig
 from fastrl.tuning.results import JOURNAL, PLOT, RESULTS, TRIALS, Results
 
@@ -125,7 +126,7 @@ def _search(agents: list[Any], given: dict[str, Any], own: dict[str, Any], out: 
             for job, error in pool.run(
                 search.waiting, path, workers, threads, lambda: bool(caught) or search.is_overdue()
             ):
-                search.take(job, error)
+                search.take(job, None if caught and error == HUNG else error)  # It may only have been slow to stop.
                 show()
             results.save(clock())
         if caught:

@@ -15,6 +15,7 @@ import fastrl
 from fastrl.cli import main
 from fastrl.config.values import parse
 from fastrl.sweeps import local
+from fastrl.sweeps.job import HUNG
 from fastrl.tuning import space, winner
 from fastrl.views.plot import find_runs
 from tests.toys import in_this_process, same_policy
@@ -129,6 +130,17 @@ def test_ctrl_c_while_the_workers_start_stops_it_cleanly():
         os.killpg(process.pid, signal.SIGINT)
         said = process.stderr.read()
     assert "To go on: fastrl resume best" in said and "Traceback" not in said and "failed" not in said
+
+
+@pytest.mark.usefixtures("_here")
+def test_a_trial_that_is_killed_after_ctrl_c_has_not_failed(monkeypatch):
+    def slow_to_stop(waiting, *_):
+        signal.raise_signal(signal.SIGINT)
+        yield waiting.popleft(), HUNG
+
+    monkeypatch.setattr(local, "run", slow_to_stop)
+    main(WORDS.split())
+    assert json.loads(Path("best/trials.json").read_text())["legs"] == []
 
 
 @pytest.mark.slow
