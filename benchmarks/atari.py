@@ -98,9 +98,7 @@ TABLES = [
     tables.Table("atari", [Job(game, 180) for game in BASELINES], attempt, games_rows),
     tables.Table("pong", [Job("Pong", 400, seed, target=18) for seed in (1, 2, 3)], attempt, pong_rows),
 ]
-ON_GPU = tables.Table(
-    "gpu-pong", [job._replace(device="cuda") for job in TABLES[1].jobs], attempt, pong_rows, device="cuda"
-)
+ON_GPU = TABLES[1]._replace(name="gpu-pong", jobs=[x._replace(device="cuda") for x in TABLES[1].jobs], device="cuda")
 
 
 def main(argv: list[str] | None = None) -> None:

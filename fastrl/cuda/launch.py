@@ -89,10 +89,10 @@ class _Call:
 
     def known(self) -> tuple[int | str | None, ...]:
         """Returns a fact for each word, as `ptx.specialized` takes them."""
-        facts = [word if fixed else None for word, fixed in zip(self.words, self._fixed, strict=True)]
+        facts: list[Any] = [word if fixed else None for word, fixed in zip(self.words, self._fixed, strict=True)]
         spans = sorted((x.data_ptr(), x.nbytes, i) for i, x in enumerate(self.words) if isinstance(x, Tensor))
         reached = 0
-        for (start, size, index), (following, *_) in itertools.pairwise([*spans, (math.inf,)]):
+        for (start, size, index), (following, *_) in itertools.pairwise([*spans, (2**64, 0, 0)]):
             facts[index] = ptx.ALONE if reached <= start and start + size <= following else None
             reached = max(reached, start + size)
         return tuple(facts)

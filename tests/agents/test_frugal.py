@@ -32,7 +32,7 @@ def tasks(agent, kind):
 @pytest.mark.parametrize("agent", AGENTS)
 def test_it_learns_sooner_and_more_often_for_the_same_objective(agent, kind):
     for env in tasks(agent, kind):
-        tuned, sparing = (resolve(agent, {"env": env, "preset": name}).table() for name in frugal.PRESETS)
+        tuned, sparing = (resolve(agent, {"env": env, "preset": name}).table() for name in ("tuned", "frugal"))
         first_update = "warmup_steps" if "dqn" in agent else "batch_steps"
         assert all(sparing[name] < tuned[name] for name in ("num_envs", first_update))
         assert sparing.get("replay_ratio", 3) >= 3 * tuned.get("replay_ratio", 1)

@@ -56,13 +56,20 @@ class Plain(fastrl.CompiledEnv):
     max_episode_steps = 6
 
     def reset(self, rng):
-        self.x = rng.normal()
+        self.x, self.clock = rng.normal(), self.clock
 
     def step(self, action, rng):
         return self.x * action, False
 
     def observe(self, obs):
         obs[0] = self.x
+
+
+class Conveyor(Plain):
+    def step(self, action, rng):
+        self.cells[1:] = self.cells[:-1]
+        self.cells[0] = rng.normal()
+        return self.cells[2], False
 
 
 class OutOfBounds(Plain):

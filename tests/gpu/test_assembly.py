@@ -27,9 +27,10 @@ def sources():
     """Returns a program of every row kernel, and one of every env."""
     found, program = {}, launch._program
 
-    def noting(kernel, *rest):
-        found[kernel] = program(kernel, *rest).source
-        return program(kernel, *rest)
+    def noting(kernel, kinds, known, device):
+        loaded = program(kernel, kinds, known, device)
+        found[kernel] = ptx.specialized(loaded.source, known)
+        return loaded
 
     with emulated_gpu(), pytest.MonkeyPatch.context() as patch:
         patch.setattr(launch, "_program", noting)

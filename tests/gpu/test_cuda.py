@@ -6,6 +6,7 @@ import torch
 
 import fastrl
 from fastrl.backend import Backend, machine
+from fastrl.cuda import launch
 from fastrl.envs.adapters import pool
 from fastrl.nets.optim import Optimizer
 from fastrl.replay import buffer
@@ -57,6 +58,18 @@ def test_the_gpu_gives_the_cpus_weights_and_reports(gpu, name):
     tolerance = 1e-3 if gpu else 1e-2
     torch.testing.assert_close(found[0][0], found[1][0], atol=tolerance, rtol=tolerance)
     assert found[0][1] == pytest.approx(found[1][1], abs=tolerance, rel=10 * tolerance, nan_ok=True)
+
+
+@pytest.mark.gpu_check
+@pytest.mark.parametrize("name", ["dqn", "ppo", "es"])
+def test_programs_that_assume_their_sizes_give_the_same_weights(name):
+    found = []
+    for specializes in (True, False):
+        launch._program.cache_clear()
+        with emulated_gpu() as gpu:
+            gpu.specializes = specializes
+            found.append(on_host(trained_state(make(CASES[name], "cuda"), 7 if name == "dqn" else 2)))
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["dqn", "trpo-discrete", "ppo", "es", "es-low-rank"])

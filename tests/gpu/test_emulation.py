@@ -100,18 +100,17 @@ def test_a_step_and_an_update_keep_to_their_launches(agent, most):
     assert 0 < step <= most[0] and update <= most[1]
 
 
-def test_the_gpu_report_goes_on_after_a_failure(monkeypatch):
-    def run(python, arguments, seconds):
-        if "pytest" in arguments:
-            return False, "FAILED tests/gpu/test_cuda.py::test_learns[es] - a | b\n1 failed, 5 passed in 3s"
-        if "benchmarks.peers.on_gpu" in arguments:
-            return False, "Traceback:\nModuleNotFoundError: No module named 'rejax'"
-        return True, '{"rate": 1234.4, "return": 500.0, "compiling": 9.0}'
-
-    monkeypatch.setattr(report, "run", run)
-    text, passed = report.report("python")
-    assert not passed and "1 failed, 5 passed" in text and "test_learns[es]" in text
-    assert text.count("| 1,234 | 500 | 9 |") == len(report.WORKLOADS) and "No module named 'rejax'" in text
+@pytest.mark.parametrize("failing", ["pytest", "ppo, 4,096 envs", "benchmarks.peers.on_gpu"])
+def test_the_gpu_report_goes_on_after_a_failure(monkeypatch, tmp_path, capsys, failing):
+    figures = '{"rate": 1234.4, "return": 500.0, "compiling": 9.0}'
+    monkeypatch.setattr(report, "last_line", lambda _, *arguments: None if failing in arguments else figures)
+    monkeypatch.setattr(report, "TABLE", report.TABLE._replace(published=False, device="cpu"))
+    monkeypatch.setattr(report.tables, "SCRATCH", tmp_path)
+    with emulated_gpu(), pytest.raises(SystemExit) as ended:
+        report.main([])
+    text = capsys.readouterr().out
+    assert text.count("| 1.23k | 500 | 9 |") == len(report.WORKLOADS) - failing.startswith("ppo")
+    assert ended.value.code == ("peers" not in failing) and ("FAILED" in text) == (failing == "pytest")
 
 
 def test_the_gpu_report_measures_a_run():

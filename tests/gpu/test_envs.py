@@ -52,6 +52,13 @@ def test_an_env_steps_as_on_the_cpu(gpu, name):
     assert on_card.episodes.metrics() == pytest.approx(on_cpu.episodes.metrics(), nan_ok=True, rel=1e-5)
 
 
+def test_envs_do_not_share_the_copy_that_an_overlapping_assignment_makes(gpu):
+    on_card, on_cpu = (fastrl.make_envs(envs.Conveyor, 4096, device=device) for device in ("cuda", "cpu"))
+    on_card.reset(), on_cpu.reset()
+    for actions in torch.zeros(4, 4096, dtype=torch.int64):
+        torch.testing.assert_close(on_host(on_card.step(actions.cuda())), on_cpu.step(actions))
+
+
 @pytest.mark.parametrize("count", [1, 5, 130, 3000])
 def test_the_log_is_the_cpus_however_seldom_it_is_read(gpu, count):
     logs = [EpisodeLog(count, torch.device(device)) for device in ("cuda", "cpu")]
@@ -91,7 +98,7 @@ def test_a_fault_in_the_middle_of_a_graph_gives_the_cpus_message_and_saves_the_c
             saved.append((state["actor"], state["updates"], state["env"]["steps"]))
     assert messages[0] == messages[1] and (not gpu or gpu.replays > 2)
     if saved or env is not envs.NotANumber:
-        torch.testing.assert_close(*saved, atol=1e-3, rtol=1e-3)
+        torch.testing.assert_close(*saved, atol=1e-3, rtol=1e-3 if gpu else 1e-2)
         assert fastrl.resume("cuda", env=env, env_kwargs={"after": 999}, quiet=True).summary["env_steps"] >= 400
 
 

@@ -110,8 +110,8 @@ def test_a_run_that_fails_or_crashes_does_not_stop_the_rest(capsys):
 def test_a_trial_that_hangs_in_its_env_is_killed_after_the_stop(monkeypatch, pool):
     monkeypatch.setattr("fastrl.sweeps.job._PATIENCE", 0.1)
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-    Path("fragile.py").write_text(FRAGILE)
-    table = {"agent": "ppo", "env": "fragile:Fragile-v0", "env_kwargs": {"fault": "hang"}}
+    Path("stuck.py").write_text(FRAGILE)  # The fork server may still find another test's fragile.py.
+    table = {"agent": "ppo", "env": "stuck:Fragile-v0", "env_kwargs": {"fault": "hang"}}
     job = Job(Path("trial"), table, is_trial=True)
     with contextlib.ExitStack() as stack:
         if pool is cluster:
