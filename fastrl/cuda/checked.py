@@ -20,8 +20,8 @@ _verdicts: dict[Hashable, bool] = {}
 
 
 def settings(name: str) -> dict[str, int]:
-    """Returns the warps and stages with which a kernel was fastest on an H100."""
-    return {"num_warps": _WARPS.get(name, 4), "num_stages": 1}
+    """Returns the options with which a kernel was fastest on an H100."""
+    return {"num_warps": _WARPS.get(name, 4), "num_stages": 1, "enable_fp_fusion": True}
 
 
 def launch(name: str, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
