@@ -77,6 +77,7 @@ def learned(agent):
 
 
 @pytest.mark.parametrize("options", VARIANTS)
+@pytest.mark.slow
 def test_fused_iterations_equal_stepwise_ones(options):
     results = []
     for path in ("fused", "a call for each phase", "a call for each part"):

@@ -100,6 +100,7 @@ def test_dqn_finds_a_prize_that_random_play_never_reaches(prize):
 @pytest.mark.learns
 @pytest.mark.parametrize("agent", ["ppo", "trpo"])
 @pytest.mark.parametrize(("bonus", "score"), [({}, 1), ({"exploration_bonus": 0}, 0)])
+@pytest.mark.slow
 def test_a_policy_gradient_finds_that_prize_only_with_the_bonus(agent, bonus, score):
     assert (
         fastrl.train(agent, Chain, action_mask=False, eval_every=0, threads=1, quiet=True, **bonus).summary[

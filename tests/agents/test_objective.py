@@ -22,6 +22,7 @@ def score(agent, env, **options):
 
 
 @pytest.mark.parametrize("agent", ["dqn", "bootdqn", "trpo", "ppo", "es"])
+@pytest.mark.slow
 def test_generated_tasks_are_solved_to_within_a_tenth(agent):
     """Each kind of task comes once, and one of the five may be missed."""
     views = optima.VIEWS * 2
@@ -49,6 +50,7 @@ class Odometer(fastrl.CompiledEnv):
 
 @pytest.mark.parametrize(("agent", "ring"), [("dqn", 20), ("bootdqn", 100), ("trpo", 100), ("ppo", 100)])
 @pytest.mark.parametrize("unit", [1, 0.01])
+@pytest.mark.slow
 def test_it_idles_where_idling_is_best(agent, ring, unit):
     assert score(agent, Odometer, env_kwargs={"ring": ring, "unit": unit}) >= -55 * unit
 
@@ -114,6 +116,7 @@ def test_wide_bounds_are_bounds():
 
 
 @pytest.mark.parametrize("agent", ["dqn", "trpo", "ppo", "es"])
+@pytest.mark.slow
 def test_a_warm_start_loses_nothing_and_its_policy_is_the_first_best(agent):
     first = fastrl.train(agent, "CartPole-v1", target_return=490, steps=3_000_000, eval_episodes=200, **QUIET)
     later = fastrl.train(agent, "CartPole-v1", init=first.path, steps=2048, seed=9, eval_episodes=200, **QUIET)

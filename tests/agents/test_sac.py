@@ -69,6 +69,7 @@ def test_it_swings_the_pendulum_up_and_a_warm_start_loses_nothing():
 
 @pytest.mark.learns
 @pytest.mark.parametrize("units", [{"pay": 1e-6, "unit": 1e4}, {"pay": 1e6, "unit": 1e-5}], ids=["small pay", "large"])
+@pytest.mark.slow
 def test_units_do_not_matter(units):
     assert score(Aim, env_kwargs=units, steps=1000, **SMALL) > -0.1 * units["pay"]
 

@@ -126,6 +126,7 @@ def test_the_inventory_example_costs_what_zipkin_found():
 
 
 @pytest.mark.parametrize(("agent", "options"), [("ppo", {"batch_steps": 64}), ("es", {"population": 8})])
+@pytest.mark.slow
 def test_a_resumed_run_equals_an_unbroken_one_and_needs_no_class(agent, options):
     options = options | PAINT | {"env_kwargs": {"noise": 0.5}, "net": "mlp", "eval_every": 64, "quiet": True}
     whole = fastrl.train(agent, Paint, steps=256, out="whole", **options)

@@ -14,6 +14,7 @@ from tests.toys import Shelf
 
 
 @pytest.mark.parametrize("net", [pytest.param("mixed", marks=pytest.mark.slow), "mlp"])
+@pytest.mark.slow
 def test_every_kind_of_part_is_encoded_as_a_gymnasium_envs_would_be(net):
     options = [EnvOptions(dict_images=net == "mixed", uncompiled=uncompiled) for uncompiled in (False, True)]
     batches = [find(Shelf, options=x).make(3, 7) for x in options]

@@ -181,7 +181,7 @@ KNOWN_READ_BACKS = {
     # SAC: the actions for envs on the host, and the recalibrations.
     *("SacAgent._iterate", "SacAgent._recalibrate", "ReplayBuffer.latest", "Storage.reward_rms"),
     # PPO and TRPO, where an iteration is not one graph.
-    *("OnPolicyAgent.collect", "OnPolicyAgent.batch", "OnPolicyAgent._learn", "Samples.take", "OnPolicyAgent.check"),
+    *("OnPolicyAgent.collect", "estimate", "OnPolicyAgent._learn", "Samples.take", "OnPolicyAgent.check"),
     *("PpoAgent.improve", "PpoAgent.check"),
     # ES: whether anyone still plays, and once a generation.
     *("CardEnv.progress", "SteppedEpisodes.step", "Player._reset", "EsAgent.learn", "EsAgent._check_weights"),

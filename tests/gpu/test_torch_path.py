@@ -40,6 +40,7 @@ def test_the_mailbox_keeps_order_and_the_values_as_posted():
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_the_device_path_trains_as_the_cpu_does(name):
     more = {"replay": "proportional"} if name == "bootdqn" else {}
     more |= {"env_kwargs": {}, "lr": 1e-5} if name == "atari" else {}

@@ -72,6 +72,7 @@ def test_an_agent_is_timed_from_one_thread_to_all(capsys, monkeypatch):
         ([[70, 70]] * 3, True),
     ],
 )
+@pytest.mark.slow
 def test_compare_fails_only_beyond_the_noise(capsys, monkeypatch, measured, slower):
     samples = iter([[99, 101], *measured])
     monkeypatch.setattr(measure, "rates", lambda *_: next(samples))

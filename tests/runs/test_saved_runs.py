@@ -15,6 +15,7 @@ SAVED = Path(__file__).with_name("saved")
 
 @pytest.mark.filterwarnings("ignore:.*no longer has")
 @pytest.mark.parametrize("folder", sorted(SAVED.glob("format-*/*")), ids=lambda p: f"{p.parent.name}-{p.name}")
+@pytest.mark.slow
 def test_runs_saved_by_earlier_versions_open(folder, monkeypatch):
     monkeypatch.syspath_prepend(SAVED)
     expected = json.loads((folder / "expected.json").read_text())
