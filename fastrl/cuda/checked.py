@@ -15,8 +15,13 @@ import torch
 from torch import Tensor
 
 SWITCHES = dict.fromkeys(("DISABLE_MMA_V3", "DISABLE_MMA_V5"), "1")
-OPTIONS = {"num_warps": 4, "num_stages": 1, "enable_fp_fusion": True}  # as they were tried on a card
+_WARPS = {"members.full_rank": 1}  # One warp adds up without waiting for others.
 _verdicts: dict[Hashable, bool] = {}
+
+
+def settings(name: str) -> dict[str, int]:
+    """Returns the options with which a kernel has been tried on a card."""
+    return {"num_warps": _WARPS.get(name, 4), "num_stages": 1, "enable_fp_fusion": True}
 
 
 def launch(name: str, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
@@ -25,7 +30,7 @@ def launch(name: str, grid: tuple[int, ...], *arguments: Any, **constants: Any) 
     kernel = getattr(importlib.import_module(f"fastrl.cuda.{module}"), function)
     os.environ.update(unset := {switch: value for switch, value in SWITCHES.items() if switch not in os.environ})
     try:
-        kernel[grid](*arguments, **constants, **OPTIONS)
+        kernel[grid](*arguments, **constants, **settings(name))
     finally:
         for switch in unset:
             del os.environ[switch]

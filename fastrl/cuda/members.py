@@ -14,8 +14,8 @@ from fastrl.cuda.tiles import activate, affine, bias, lanes, load_tile, store_ti
 # fmt: off
 @triton.jit
 def _pair_layer(mean, noise, scale, plus, minus, IN: tl.constexpr, OUT: tl.constexpr):
-    w, change = weights(mean, IN, OUT), scale * weights(noise, IN, OUT)
-    b, shift = bias(mean, IN, OUT), scale * bias(noise, IN, OUT)
+    w, change = weights(mean, IN, OUT), scale * weights(noise, IN, OUT).to(tl.float32)
+    b, shift = bias(mean, IN, OUT), scale * bias(noise, IN, OUT).to(tl.float32)
     return tl.sum((w + change) * plus[:, None], 0) + b + shift, tl.sum((w - change) * minus[:, None], 0) + b - shift
 
 

@@ -78,6 +78,7 @@ class Population:
         self._layers = _dense_layers(model)
         self._fast = model.backend.kernels
         self._tables: dict[int, list[Tensor]] = {}  # of each layer that torch has run, with a row for each member
+        self._halved: Tensor | None = None
 
     def _tables_of(self, index: int) -> list[Tensor]:
         """Returns the members' matrices [M + scale E] of a layer, or at low rank the factors of their changes."""
@@ -93,6 +94,14 @@ class Population:
         for index, tables in self._tables.items():
             for table, fresh in zip(tables, self._tables_of(index), strict=True):
                 table.copy_(fresh)
+        if self._halved is not None:
+            self._halved[:, : self.perturbation.size].copy_(self.noise)
+
+    def halved_noise(self) -> Tensor:
+        """Returns the noise in float16, which has the digits of TF32, with its rows padded to start at 16 bytes."""
+        if self._halved is None:
+            self._halved = torch.nn.functional.pad(self.noise.half(), (0, -self.perturbation.size % 8))
+        return self._halved
 
     def keep(self, rows: Tensor) -> None:
         """Says that later batches hold only these rows of the present one."""

@@ -31,7 +31,7 @@ def shared_bytes(text, capability):
 
 def triton_shared_bytes(calls, capability):
     """Compiles some of an emulated GPU's `triton_calls`, and returns the shared memory of each."""
-    kinds = {"torch.float32": "*fp32", "torch.bool": "*i1", "int": "i32", "float": "fp32"}
+    kinds = {"torch.float32": "*fp32", "torch.float16": "*fp16", "torch.bool": "*i1", "int": "i32", "float": "fp32"}
     typed = [(name, [kinds.get(str(x)) or kinds[type(x).__name__] for x in given], rest) for name, given, rest in calls]
     variables = os.environ | {"TRITON_INTERPRET": "0"} | checked.SWITCHES
     command = [sys.executable, "-m", __name__, str(capability)]
@@ -56,7 +56,7 @@ def main():
         signature = dict(zip(kernel.arg_names, [*kinds, *["constexpr"] * len(constants)], strict=True))
         pointers = [x.num for x in kernel.params if "*" in signature[x.name] and not x.do_not_specialize_on_alignment]
         source = ASTSource(kernel, signature, constants, {(index,): [["tt.divisibility", 16]] for index in pointers})
-        built = triton.compile(source, target, checked.OPTIONS)
+        built = triton.compile(source, target, checked.settings(name))
         assert "wgmma" not in built.asm["ptx"] and "tcgen05" not in built.asm["ptx"]
         print(built.metadata.shared)
 

@@ -18,7 +18,7 @@ def unchecked(monkeypatch):
     checked._say.cache_clear()
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore:Attempting to run cuBLAS")  # which the first backward pass says
 @pytest.mark.parametrize(
     ("sizes", "activation", "rows", "parts"),
     [((17, 64, 64, 17), "tanh", 100, 128), ((3, 24, 1), "selu", 1, 128), ((64, 50, 20, 64), "relu", 300, 2)],

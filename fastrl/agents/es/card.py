@@ -83,13 +83,13 @@ class CardEpisodes:
     def _in_one_launch(self, model: Model, x: Tensor) -> Tensor:
         own: Any = self.actor.model
         population, members, rank = self.population, len(x), self.population.perturbation.noise_rank
-        y = x.new_empty(members, own.outputs)
-        tensors = model.params, population.noise, population.scales, x, y
-        constants = own.layers._asdict() | {"NOISE": population.perturbation.size, "OUT": own.outputs}
+        y, noise = x.new_empty(members, own.outputs), population.halved_noise()  # reading it is most of the work
+        tensors = model.params, noise, population.scales, x, y
+        constants = own.layers._asdict() | {"NOISE": noise.shape[1], "OUT": own.outputs}
         if rank:
             checked.launch("members.low_rank", (-(-members // TILE),), *tensors, members, RANK=rank, **constants)
         else:
-            checked.launch("members.full_rank", (len(population.noise),), *tensors, self._playing, members, **constants)
+            checked.launch("members.full_rank", (len(noise),), *tensors, self._playing, members, **constants)
         return y
 
     def _trial(self) -> Iterator[tuple[Tensor, Tensor]]:

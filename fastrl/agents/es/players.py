@@ -24,7 +24,7 @@ from fastrl.nets.mlp import MlpModel
 from fastrl.nets.population import Population
 from fastrl.seeding import derive
 
-_STEPS_BETWEEN_READS = 64  # reading whether any member still plays makes the host wait for a GPU
+_STEPS_IN_A_GRAPH, _MOST_GRAPHS_AHEAD = 64, 16
 
 
 class Player:
@@ -99,13 +99,17 @@ class Player:
 
 
 class CardPlayer(Player):
-    """For an env on a GPU: many steps of all members are one graph, after which the host reads back."""
+    """For an env on a GPU, where many steps of all members are one graph.
+
+    Reading whether any member still plays leaves the card idle, so it begins at the last chunk's mean length.
+    """
 
     env: CardEnv
 
     def prepare(self) -> None:
         self._chunks: dict[int, tuple[CardEpisodes, Callable[[int], None]]] = {}  # by their first members
         self._populations: dict[int, Population] = {}  # by their sizes; they read the search's one buffer of noise
+        self._mean_length = 0
 
     def _play_chunk(self, first: int, noise: Tensor, scales: Tensor, cap: int, allowance: Allowance) -> Results:
         self.context.phases.enter("episodes")
@@ -120,9 +124,12 @@ class CardPlayer(Player):
             self._chunks[first] = episodes, self.context.backend.graphs.variants(episodes.advance)
         (episodes, advance), spent, playing = self._chunks[first], 0, len(scales)
         episodes.restart(scales, cap)
+        length = min(_STEPS_IN_A_GRAPH, cap, self.env.time_limit or cap)
+        for _ in range(min((self._mean_length - 1) // length, _MOST_GRAPHS_AHEAD)):
+            advance(length)
         while playing:
-            advance(min(_STEPS_BETWEEN_READS, cap, self.env.time_limit or cap))
+            advance(length)
             steps, playing = self.env.progress()
             allowance.spend(steps - spent)
-            spent = steps
+            spent, self._mean_length = steps, steps // len(scales)
         return episodes.results()
